@@ -1,0 +1,154 @@
+"""The regression that every predictor shares: physics gives the shape, measurements the constants."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import minimize
+from scipy.special import ndtri
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import NotFittedError
+
+from predictors.likelihood import Floats, Likelihood
+from predictors.residuals import Prior, Residuals
+
+P = TypeVar("P", bound="PhysicalRegressor")
+
+_MAD_TO_SIGMA = 1.4826
+_PRIOR_NOISE_ROWS = 3
+
+
+def race(parts: Floats, first: slice, second: slice, sharpness: float) -> Floats:
+    """Scale two groups of columns that run side by side, so that together they sum to the slower.
+
+    The slower is a p-norm: at sharpness 1 the groups simply add, and a large one is their maximum.
+    """
+    a, b = (parts[:, group].sum(1, keepdims=True) for group in (first, second))
+    total = np.maximum((a**sharpness + b**sharpness) ** (1 / sharpness), 1e-300)
+    scaled = parts.copy()
+    scaled[:, first] *= (a / total) ** (sharpness - 1)
+    scaled[:, second] *= (b / total) ** (sharpness - 1)
+    return scaled
+
+
+class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """A positive quantity as physical parts, each times a learned multiplier.
+
+    The multipliers start at 1 and are fitted on relative error with a heavy-tailed loss. A Gaussian
+    process takes up smooth departures from the physics. Fitted on no rows, it is its prior.
+
+    Attributes:
+        multipliers_: one for each part.
+        n_samples_: rows that it was fitted on.
+    """
+
+    def _prior(self) -> Prior:
+        raise NotImplementedError
+
+    def _parts(self, X: Floats) -> Floats:
+        """What the physics says each part costs, shape (n, parts)."""
+        raise NotImplementedError
+
+    def _coordinates(self, X: Floats) -> Floats:
+        """Where a row lies, for the Gaussian process, shape (n, d)."""
+        return X[:, :0]
+
+    def _combine(self, parts: Floats) -> Floats:
+        """Rescale parts that overlap, so that each row sums to its prediction."""
+        return parts
+
+    def _starts(self, offset: float, parts: int) -> list[Floats]:
+        """Log multipliers to start the search from. `offset` is the median log error of the prior."""
+        return [np.zeros(parts), np.full(parts, offset)]
+
+    def fit(self: P, X: ArrayLike, y: ArrayLike, bound: ArrayLike = 0, noise: ArrayLike = 0) -> P:
+        """Fit on X (n, features) and positive y (n,).
+
+        `bound` is 1 where the truth is only known to be above y, and -1 below. `noise` is a row's own
+        relative standard deviation, beyond that of the others.
+        """
+        X, y = np.asarray(X, np.float64), np.asarray(y, np.float64)
+        if X.ndim != 2 or y.shape != (len(X),):
+            raise ValueError(f"X must be (n, features) and y (n,), not {X.shape} and {y.shape}")
+        if not (np.isfinite(X).all() and np.isfinite(y).all() and (y > 0).all()):
+            raise ValueError("X must be finite, and y finite and positive")
+        prior, parts = self._prior(), self._parts(X)
+        bounds, own_noise = (np.broadcast_to(np.asarray(a, np.float64), y.shape) for a in (bound, noise))
+        self._logs, target, variance = np.zeros(parts.shape[1]), y, y
+        if len(y):
+            likelihood = self._fit_multipliers(prior, parts, np.log(y), bounds, own_noise)
+            target, variance = likelihood.as_gaussian(np.log(y) - self._shares(parts, self._logs)[0])
+        shares = self._shares(parts, self._logs)[1]
+        self._residuals = Residuals(
+            prior, shares, self._coordinates(X), target + shares @ self._logs, variance + own_noise**2
+        )
+        self.multipliers_ = np.exp(self._logs)
+        self.n_features_in_, self.n_samples_ = X.shape[1], len(y)
+        return self
+
+    def _shares(self, parts: Floats, logs: Floats) -> tuple[Floats, Floats]:
+        """The log prediction, and each part's share of it, which is also its gradient in `logs`."""
+        combined = self._combine(parts * np.exp(logs))
+        total = np.maximum(combined.sum(1), 1e-300)
+        return np.log(total), combined / total[:, None]
+
+    def _fit_multipliers(
+        self, prior: Prior, parts: Floats, log_y: Floats, bound: Floats, own_noise: Floats
+    ) -> Likelihood:
+        root = np.linalg.cholesky(prior.covariance)
+        values, scatter = bound == 0, np.hypot(prior.noise, prior.wiggle)
+
+        def loss(z: Floats, likelihood: Likelihood) -> tuple[float, Floats]:
+            log_prediction, shares = self._shares(parts, root @ z)
+            value, slope = likelihood.loss(log_y - log_prediction)
+            return value + z @ z / 2, z - slope @ shares @ root
+
+        error = (log_y - self._shares(parts, self._logs)[0])[values]
+        starts = self._starts(float(np.median(error)) if len(error) else 0.0, parts.shape[1])
+        # The scale of the loss narrows from generous to that of the residuals.
+        sigma = 2 * scatter
+        for _ in range(3):
+            likelihood = Likelihood(bound, np.hypot(sigma, own_noise))
+            options: dict[str, Any] = {"args": (likelihood,), "jac": True, "method": "L-BFGS-B"}
+            limits = [(-20, 20)] * len(root)
+            fits = [minimize(loss, np.linalg.solve(root, s), bounds=limits, **options) for s in starts]
+            self._logs = root @ min(fits, key=lambda fit: fit.fun).x
+            starts = [self._logs]
+            error = (log_y - self._shares(parts, self._logs)[0])[values]
+            seen = _MAD_TO_SIGMA * np.median(np.abs(error)) if len(error) else 0.0
+            rows = len(error) + _PRIOR_NOISE_ROWS
+            sigma = np.sqrt((len(error) * seen**2 + _PRIOR_NOISE_ROWS * scatter**2) / rows)
+        return Likelihood(bound, np.hypot(sigma, own_noise))
+
+    def contributions(self, X: ArrayLike) -> Floats:
+        """The prediction split among the parts, shape (n, parts)."""
+        if not hasattr(self, "multipliers_"):
+            raise NotFittedError(f"fit this {type(self).__name__} first; no rows at all gives its prior")
+        X = np.asarray(X, np.float64)
+        if not self.n_samples_:
+            return self._combine(self._parts(X))
+        log_prediction, shares = self._shares(self._parts(X), self._logs)
+        log_prediction += shares @ (self._residuals.shift - self._logs)
+        log_prediction += self._residuals.smooth_part(self._coordinates(X))
+        return shares * np.exp(log_prediction)[:, None]
+
+    def predict(self, X: ArrayLike) -> Floats:
+        """The median prediction, shape (n,)."""
+        total: Floats = self.contributions(X).sum(1)
+        return total
+
+    def predict_log_std(self, X: ArrayLike) -> Floats:
+        """The standard deviation of the log of a new measurement, shape (n,)."""
+        X = np.asarray(X, np.float64)
+        return self._residuals.std(self._shares(self._parts(X), self._logs)[1], self._coordinates(X))
+
+    def predict_interval(self, X: ArrayLike, coverage: float = 0.9) -> tuple[Floats, Floats]:
+        """Low and high ends of a central interval for a new measurement."""
+        middle, factor = self.predict(X), np.exp(ndtri(0.5 + coverage / 2) * self.predict_log_std(X))
+        return middle / factor, middle * factor
+
+
+def covariance(shared: float, own: ArrayLike) -> Floats:
+    """Of multipliers that move together by `shared` and each apart by `own`, as standard deviations."""
+    matrix: Floats = shared**2 + np.diag(np.square(np.asarray(own, np.float64)))
+    return matrix

@@ -1,0 +1,32 @@
+"""Peak memory of one rank."""
+
+import numpy as np
+
+from predictors.base import PhysicalRegressor
+from predictors.likelihood import Floats
+from predictors.residuals import Prior
+
+# How far each part's description may be off. Counting parameters is exact; temporaries are not.
+_PARTS = {"state": 0.005, "activations": 0.06, "routed": 0.15, "temporaries": 0.2, "workspace": 0.7}
+
+
+class MemoryPredictor(PhysicalRegressor):
+    """The bytes of live tensors at their peak.
+
+    X has the columns, in bytes: weights, gradients and optimizer state; activations; activations of
+    routed experts, which depend on the routing; temporaries; the libraries' workspace. y is in bytes.
+
+    Args:
+        noise: relative scatter expected between the description and the truth.
+    """
+
+    PARTS = tuple(_PARTS)
+
+    def __init__(self, noise: float = 0.01) -> None:
+        self.noise = noise
+
+    def _prior(self) -> Prior:
+        return Prior(np.diag(np.square(list(_PARTS.values()))), noise=self.noise)
+
+    def _parts(self, X: Floats) -> Floats:
+        return X

@@ -1,0 +1,1 @@
+"""From a workload and layouts to the work that each stage does, and what that costs."""

@@ -1,0 +1,112 @@
+"""The physics of each kind of operator: FLOPs, bytes and kernels, from its shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raysearch.job import Hardware
+
+Num = Any
+"""A number, or an array with one for each layout."""
+
+_TILE = 128
+
+
+class Demand(NamedTuple):
+    """What one pass of an operator asks of the device."""
+
+    flops: Num = 0
+    idle_flops: Num = 0
+    """What the cores could have done in the padding of tiles and in the last, partly empty wave."""
+    moved_bytes: Num = 0
+    kernels: Num = 1
+
+
+@dataclass(frozen=True)
+class Operator:
+    shape: tuple[str, ...]
+    demand: Callable[..., tuple[Demand, Demand]]
+    """Forward and backward, from the hardware, the bytes of an element, and the shape."""
+
+
+def _padded(hardware: Hardware, size: Num, tile: int = _TILE) -> Num:
+    return size if hardware.device == "cpu" else np.ceil(size / tile) * tile
+
+
+def _product(hardware: Hardware, e: int, m: Num, k: Num, n: Num, batch: Num = 1) -> Demand:
+    flops = 2.0 * batch * m * k * n
+    # Libraries pick smaller tiles for narrow outputs, and on average half of the last wave is empty.
+    outputs = batch * _padded(hardware, m, _TILE // 2) * _padded(hardware, n, _TILE // 2)
+    outputs = outputs + (hardware.cores - 1) * _TILE**2 / 2
+    return Demand(flops, 2.0 * outputs * k - flops, e * batch * (m * k + k * n + m * n))
+
+
+def _matmul(hardware: Hardware, e: int, batch: Num, m: Num, k: Num, n: Num) -> tuple[Demand, Demand]:
+    to_input, to_weight = _product(hardware, e, m, n, k, batch), _product(hardware, e, k, m, n, batch)
+    backward = Demand(*(a + b for a, b in zip(to_input, to_weight, strict=True)))
+    return _product(hardware, e, m, k, n, batch), backward
+
+
+def _attention(
+    hardware: Hardware, e: int, batch: Num, heads: Num, kv_heads: Num, queries: Num, keys: Num, width: Num
+) -> tuple[Demand, Demand]:
+    # The causal mask spares a triangle, except for the tiles on its edge.
+    flops = 4.0 * batch * heads * width * queries * (keys - queries / 2)
+    edge = 4.0 * batch * heads * width * _padded(hardware, queries) * _TILE / 2
+    idle = edge + 4.0 * (hardware.cores - 1) / 2 * width * _TILE * (keys - queries / 2)
+    moved = 2 * e * batch * width * (heads * queries + kv_heads * keys)
+    return Demand(flops, idle, moved), Demand(2.5 * flops, 2.5 * idle, 3 * moved, 3)
+
+
+def _streaming(
+    forward: tuple[float, int], backward: tuple[float, int]
+) -> Callable[..., tuple[Demand, Demand]]:
+    """A memory-bound operator. Each pass is (times that it moves a tensor of its shape, kernels)."""
+
+    def demand(hardware: Hardware, e: int, *shape: Num) -> tuple[Demand, Demand]:
+        size = e * np.prod(np.broadcast_arrays(*shape), axis=0)
+        return Demand(0, 0, forward[0] * size, forward[1]), Demand(0, 0, backward[0] * size, backward[1])
+
+    return demand
+
+
+def _embedding(hardware: Hardware, e: int, rows: Num, vocab: Num, width: Num) -> tuple[Demand, Demand]:
+    # Its gradient is as large as the whole table.
+    return Demand(0, 0, 2 * e * rows * width), Demand(0, 0, e * (vocab + 3 * rows) * width, 8)
+
+
+def _cross_entropy(hardware: Hardware, e: int, rows: Num, vocab: Num) -> tuple[Demand, Demand]:
+    cast = 0 if e == 4 else 4 + e
+    return Demand(0, 0, (32 + cast) * rows * vocab, 20), Demand(0, 0, (8 + cast) * rows * vocab, 8)
+
+
+def _route(hardware: Hardware, e: int, rows: Num, experts: Num, topk: Num, width: Num) -> tuple[Demand, Demand]:
+    moved = 6 * e * rows * topk * width + 40 * rows * experts
+    return Demand(0, 0, moved, 20), Demand(0, 0, moved, 10)
+
+
+OPERATORS = MappingProxyType(
+    {
+        "linear": Operator(("rows", "in", "out"), lambda h, e, *shape: _matmul(h, e, 1, *shape)),
+        "batched_matmul": Operator(("batch", "rows", "in", "out"), _matmul),
+        "attention": Operator(("batch", "heads", "kv_heads", "queries", "keys", "width"), _attention),
+        "rms_norm": Operator(("rows", "width"), _streaming((2, 1), (5, 2))),
+        "layer_norm": Operator(("rows", "width"), _streaming((2, 1), (5, 2))),
+        "gelu": Operator(("rows", "width"), _streaming((2, 1), (3, 1))),
+        "swiglu": Operator(("rows", "width"), _streaming((5, 2), (30, 12))),
+        "geglu": Operator(("rows", "width"), _streaming((22, 10), (60, 25))),
+        "rope": Operator(("rows", "heads", "width"), _streaming((12, 12), (16, 10))),
+        "embedding": Operator(("rows", "vocab", "width"), _embedding),
+        "cross_entropy": Operator(("rows", "vocab"), _cross_entropy),
+        "route": Operator(("rows", "experts", "topk", "width"), _route),
+        # Any kernel that only streams through memory: an add, a copy, a fill, a fused activation.
+        "stream": Operator(("bytes",), lambda h, e, size: (Demand(0, 0, size), Demand(kernels=0))),
+        # The gradient norm, clipping, Adam, and the copy back to half precision.
+        "adam": Operator(
+            ("elements",), lambda h, e, size: (Demand(0, 0, (48 + 6 * (e < 4)) * size, 4), Demand(kernels=0))
+        ),
+    }
+)

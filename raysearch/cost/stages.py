@@ -1,0 +1,87 @@
+"""How many of each block the pipeline stages hold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raysearch.cost.terms import Floats
+from raysearch.job import Model
+from raysearch.space.layouts import FULL, Ints, Layouts
+from raysearch.space.stages import chunk_sizes
+
+EMBEDDING, DENSE, EXPERTS, HEAD = range(4)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Arrays of shape (columns, layouts). A column is one stage, which may stand for several equal ones."""
+
+    index: Ints
+    repeats: Ints
+    """How many stages it stands for; 0 where a layout has too few stages to need the column."""
+    blocks: Floats
+    """How many of each block it holds, shape (blocks, columns, layouts)."""
+    recomputed: Floats
+    """How many of those run their forward pass again."""
+
+
+def distinct_stages(model: Model, x: Layouts) -> Stages:
+    """The first stage, the last, and the first of each run of equal middle ones."""
+    zero, last = np.zeros_like(x.pp), x.pp - 1
+    starts = [zero, np.minimum(1, last)]
+    if model.experts and model.dense_layers:
+        first, middle, _ = chunk_sizes(model.num_layers, x)
+        mixed = np.maximum(model.dense_layers - first, 0) // middle + 1
+        starts += [np.minimum(mixed, last), np.minimum(mixed + 1, last)]
+    index = np.stack([*starts, last])
+    return _stages(model, x, index, np.diff(index, axis=0, append=[x.pp]))
+
+
+def every_stage(model: Model, x: Layouts) -> Stages:
+    """For layouts that have the same number of stages."""
+    index = np.arange(x.pp[0])[:, None] + np.zeros_like(x.pp)
+    return _stages(model, x, index, np.ones_like(index))
+
+
+def every_chunk(model: Model, x: Layouts) -> tuple[Floats, Floats]:
+    """Blocks and recomputed blocks of each chunk of one layout, each of shape (blocks, chunks)."""
+    chunk, end = np.arange(x.pp[0] * x.vpp[0]), x.pp * x.vpp - 1
+    first, middle, last = chunk_sizes(model.num_layers, x)
+    size = np.where(chunk == 0, first, np.where(chunk == end, last, middle))
+    dense = np.clip(model.dense_layers - (np.cumsum(size) - size), 0, size)
+    limit = _recompute_limit(model, x)
+    return _counts(chunk == 0, chunk == end, size, dense, np.minimum(size, limit), np.minimum(dense, limit))
+
+
+def _recompute_limit(model: Model, x: Layouts) -> Ints:
+    """How many of each chunk's first layers are recomputed, at most."""
+    return (x.recompute == FULL) * np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
+
+
+def _stages(model: Model, x: Layouts, index: Ints, repeats: Ints) -> Stages:
+    first, middle, last = chunk_sizes(model.num_layers, x)
+    is_first, is_last, limit = index == 0, index == x.pp - 1, _recompute_limit(model, x)
+
+    def total(most: Ints | int) -> Ints:
+        head, body, tail = (np.minimum(size, most) for size in (first, middle, last))
+        layers: Ints = x.vpp * body + is_first * (head - body) + is_last * (tail - body)
+        return layers
+
+    layers, again = total(model.num_layers), total(limit)
+    dense, dense_again = layers, again
+    if model.experts:
+        dense = dense_again = np.zeros_like(layers)
+        for local in range(min(model.dense_layers, int(x.vpp.max(initial=1)))):
+            chunk = local * x.pp + index
+            size = np.where(chunk == 0, first, np.where(chunk == x.pp * x.vpp - 1, last, middle))
+            before = np.where(chunk == 0, 0, first + (chunk - 1) * middle)
+            here = np.clip(model.dense_layers - before, 0, size) * (local < x.vpp)
+            dense, dense_again = dense + here, dense_again + np.minimum(here, limit)
+    return Stages(index, repeats, *_counts(is_first, is_last, layers, dense, again, dense_again))
+
+
+def _counts(*arrays: Ints) -> tuple[Floats, Floats]:
+    is_first, is_last, layers, dense, again, dense_again = arrays
+    none = np.zeros_like(layers)
+    blocks = np.array([is_first, dense, layers - dense, is_last], np.float64)
+    return blocks, np.array([none, dense_again, again - dense_again, none], np.float64)

@@ -1,0 +1,52 @@
+"""The terms into which a step's time is split, and how far each may be off before any run."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_LINK_PARTS = ("latency", "node", "network")
+# First the device's terms during the pipeline, then the host's, then those that follow the pipeline.
+TERMS = (
+    *("matmul", "attention", "memory", "kernel"),
+    *(f"{purpose} {part}" for purpose in ("tp", "cp", "ep", "pp") for part in _LINK_PARTS),
+    "contention",
+    "host",
+    *(f"dp {part}" for part in _LINK_PARTS),
+    *("optimizer", "step host"),
+)
+MATMUL, ATTENTION, MEMORY, KERNEL = range(4)
+CONTENTION, HOST, OPTIMIZER, STEP_HOST = map(TERMS.index, ("contention", "host", "optimizer", "step host"))
+
+
+def link_terms(purpose: str) -> slice:
+    first = TERMS.index(f"{purpose} latency")
+    return slice(first, first + len(_LINK_PARTS))
+
+
+def prior_covariance(probed: set[str]) -> Floats:
+    """Terms with a common cause move together. `probed` names the causes that probes have measured."""
+
+    def spread(cause: str, from_preset: float, from_probes: float) -> float:
+        return from_probes if cause in probed else from_preset
+
+    causes = [
+        (TERMS, spread("operators", 0.15, 0.06)),
+        (("matmul", "attention"), spread("operators", 0.15, 0.04)),
+        (("attention",), spread("operators", 0.3, 0.1)),
+        (("memory", "optimizer"), spread("operators", 0.35, 0.25)),
+        (("memory",), 0.2),
+        (("kernel",), spread("operators", 0.7, 0.3)),
+        (("optimizer",), 0.3),
+        (("host", "step host"), 0.6),
+        (("step host",), 0.7),
+        (("contention",), 0.6),
+    ]
+    for part, cause, from_preset in (("latency", "node", 0.8), ("node", "node", 0.3), ("network", "network", 0.5)):
+        names = tuple(name for name in TERMS if name.endswith(f" {part}"))
+        causes += [(names, spread(cause, from_preset, 0.25)), *(((name,), 0.35) for name in names)]
+    covariance = np.eye(len(TERMS)) * 0.03**2
+    for names, sigma in causes:
+        member = np.isin(TERMS, names)
+        covariance += sigma**2 * np.outer(member, member)
+    return covariance

@@ -1,0 +1,156 @@
+"""Turns the operators and collectives of blocks into seconds, through the fitted predictors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import get_args
+
+import numpy as np
+
+from predictors import CommunicationTimePredictor, OperatorTimePredictor
+from raysearch.cost.block import Block
+from raysearch.cost.links import placement
+from raysearch.cost.operators import OPERATORS, Num
+from raysearch.cost.terms import ATTENTION, CONTENTION, HOST, KERNEL, MATMUL, MEMORY, TERMS, Floats, link_terms
+from raysearch.job import DTYPE_BYTES, Hardware
+from raysearch.journal.records import (
+    CollectiveKind,
+    CollectiveProbe,
+    CollectiveTiming,
+    Measurement,
+    OperatorProbe,
+    OperatorTiming,
+)
+
+FORWARD, BACKWARD = range(2)
+_LAUNCHES_PER_COLLECTIVE = 3
+
+
+def _columns(values: Sequence[Num], rows: int) -> Floats:
+    table = np.empty((len(values), rows))
+    for row, value in zip(table, values, strict=True):
+        row[:] = value
+    return table.T
+
+
+class Timing:
+    """A predictor for each pass of each kind of operator, and for each kind of collective."""
+
+    def __init__(self, hardware: Hardware, measurements: Iterable[Measurement] = ()) -> None:
+        self.hardware = hardware
+        self._timings: dict[tuple[str, str], list[tuple[tuple[int, ...], OperatorTiming]]] = defaultdict(list)
+        self._operators: dict[tuple[str, str, int], OperatorTimePredictor] = {}
+        calls = defaultdict(list)
+        for measurement in measurements:
+            probe, outcome = measurement.probe, measurement.outcome
+            if isinstance(probe, OperatorProbe) and isinstance(outcome, OperatorTiming):
+                self._timings[probe.op, probe.dtype].append((probe.shape, outcome))
+            if isinstance(probe, CollectiveProbe) and isinstance(outcome, CollectiveTiming):
+                calls[probe.op].append((probe.payload_bytes, probe.group_size, probe.per_node, outcome.time_s))
+        self._collectives = {
+            kind: self._fit_collective(kind, np.reshape(calls[kind], (-1, 4))) for kind in get_args(CollectiveKind)
+        }
+        self._links = {"node" if size == local else "network" for rows in calls.values() for _, size, local, _ in rows}
+
+    def probed(self, dtype: str) -> set[str]:
+        """Which of operators, node and network rest on measurements."""
+        return self._links | ({"operators"} if self._timings.get(("linear", dtype)) else set())
+
+    def _fit_collective(self, kind: str, rows: Floats) -> CommunicationTimePredictor:
+        hardware = self.hardware
+        return CommunicationTimePredictor(
+            kind,
+            latency_s=hardware.collective_us * 1e-6,
+            node_bytes_per_s=hardware.intra_node_gb_per_s * 1e9 * hardware.link_efficiency,
+            network_bytes_per_s=hardware.inter_node_gb_per_s * 1e9 * hardware.link_efficiency,
+            mesh_size=hardware.devices_per_node if hardware.full_mesh else 0,
+        ).fit(rows[:, :3], rows[:, 3])
+
+    def features(self, kind: str, dtype: str, shapes: Floats) -> list[Floats]:
+        """The predictor's X for each pass, from shapes of one kind, one in each row."""
+        demands = OPERATORS[kind].demand(self.hardware, DTYPE_BYTES[dtype], *shapes.T)
+        return [_columns([*demand, *shapes.T], len(shapes)) for demand in demands]
+
+    def operator(self, kind: str, dtype: str, direction: int) -> OperatorTimePredictor:
+        """Fitted when first asked for."""
+        if (kind, dtype, direction) not in self._operators:
+            hardware = self.hardware
+            efficiency = hardware.attention_efficiency if kind == "attention" else hardware.compute_efficiency
+            rows = [
+                (*shape, seconds)
+                for shape, timing in self._timings.get((kind, dtype), ())
+                if (seconds := (timing.forward_s, timing.backward_s)[direction]) > 0
+            ]
+            table = np.reshape(rows, (-1, len(OPERATORS[kind].shape) + 1)).astype(float)
+            self._operators[kind, dtype, direction] = OperatorTimePredictor(
+                flops_per_s=hardware.peak_flops(dtype) * efficiency,
+                bytes_per_s=hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency,
+                kernel_s=hardware.kernel_us * 1e-6,
+            ).fit(self.features(kind, dtype, table[:, :-1])[direction], table[:, -1])
+        return self._operators[kind, dtype, direction]
+
+    def collective(self, kind: str) -> CommunicationTimePredictor:
+        return self._collectives[kind]
+
+    def of(self, blocks: Sequence[Block], dtype: str, world_size: Num, devices_per_node: int) -> Floats:
+        """Seconds, shape (layouts, blocks, passes, terms). `world_size` has one entry for each layout."""
+        seconds = np.zeros((len(blocks), 2, len(TERMS), len(world_size)))
+        self._add_operators(seconds, blocks, dtype)
+        self._add_collectives(seconds, blocks, dtype, world_size, devices_per_node)
+        seconds[:, :, HOST] *= self.hardware.launch_us * 1e-6
+        return np.moveaxis(seconds, -1, 0)
+
+    def _add_operators(self, seconds: Floats, blocks: Sequence[Block], dtype: str) -> None:
+        count = seconds.shape[-1]
+        by_kind = defaultdict(list)
+        for index, block in enumerate(blocks):
+            for op in block.ops:
+                by_kind[op.kind].append((index, op))
+        # All the operators of one kind go through their predictor at once.
+        for kind, entries in by_kind.items():
+            sizes = zip(*(op.shape for _, op in entries), strict=True)
+            shapes = np.stack([_columns(size, count).T.ravel() for size in sizes], 1)
+            owner = np.eye(len(blocks))[[index for index, _ in entries]].T
+            forward, backward, late = (
+                _columns(calls, count).T for calls in zip(*(op[2:] for _, op in entries), strict=True)
+            )
+            uses = {FORWARD: ((FORWARD, forward), (BACKWARD, late)), BACKWARD: ((BACKWARD, backward),)}
+            columns = [ATTENTION if kind == "attention" else MATMUL, KERNEL, MEMORY, HOST]
+            for direction, X in enumerate(self.features(kind, dtype, shapes)):
+                if direction == BACKWARD and not backward.any():
+                    continue
+                flops, idle, memory, kernel = self.operator(kind, dtype, direction).contributions(X).T
+                parts = np.stack([flops, idle + kernel, memory, X[:, 3]]).reshape(4, len(entries), count)
+                for during, calls in uses[direction]:
+                    seconds[:, during, columns] += (owner @ (parts * calls)).swapaxes(0, 1)
+
+    def _add_collectives(
+        self, seconds: Floats, blocks: Sequence[Block], dtype: str, world_size: Num, devices_per_node: int
+    ) -> None:
+        hardware, count = self.hardware, seconds.shape[-1]
+        flops_per_s = hardware.peak_flops(dtype) * hardware.compute_efficiency
+        by_kind = defaultdict(list)
+        for index, block in enumerate(blocks):
+            for call in block.collectives:
+                by_kind[call.kind].append((index, call))
+        for kind, entries in by_kind.items():
+            fields = [
+                (c.payload_bytes, c.group.size, c.group.stride, c.forward, c.backward, c.beside_flops)
+                for _, c in entries
+            ]
+            payload, size, stride, forward, backward, beside = (
+                _columns(values, count).T for values in zip(*fields, strict=True)
+            )
+            ranks, local = placement(kind, size, stride, world_size, devices_per_node)
+            X = np.stack([payload.ravel(), ranks.ravel(), local.ravel()], 1)
+            parts = self._collectives[kind].contributions(X).T.reshape(3, len(entries), count)
+            total = parts.sum(0)
+            # On a CPU the same core does both, so nothing is hidden.
+            hidden = np.minimum(total, beside / flops_per_s * (hardware.overlap_cost < 1))
+            exposed = parts * (1 - hidden / np.maximum(total, 1e-300))
+            for during, calls in ((FORWARD, forward), (BACKWARD, backward)):
+                weighted, contention = exposed * calls, hidden * calls * hardware.overlap_cost
+                for i, (index, call) in enumerate(entries):
+                    terms = seconds[index, during]
+                    terms[link_terms(call.group.purpose)] += weighted[:, i]
+                    terms[CONTENTION] += contention[i]
+                    terms[HOST] += calls[i] * _LAUNCHES_PER_COLLECTIVE

@@ -1,0 +1,171 @@
+"""The one description of the work. Probes, predictors, search and report all read it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raysearch.cost.attention import attention
+from raysearch.cost.block import Block, Group, Op
+from raysearch.cost.mlp import dense_mlp, expert_mlp
+from raysearch.cost.operators import OPERATORS, Num
+from raysearch.cost.parts import Parts
+from raysearch.job import DTYPE_BYTES, Layout, Model, Workload
+from raysearch.job.presets import PRESETS
+from raysearch.space.layouts import Layouts, padded_vocab_size
+
+BLOCK_DIMENSIONS = (
+    *("tp", "cp", "ep", "etp", "micro_batch_size", "sequence_parallel", "recompute"),
+    *("cp_method", "tp_overlap", "fused_permute"),
+)
+"""Layouts that agree in these have the same blocks."""
+
+
+class Blocks(NamedTuple):
+    """A stage is some number of each of these."""
+
+    embedding: Block
+    dense: Block
+    experts: Block
+    head: Block
+
+
+def describe(workload: Workload, layouts: Layouts) -> Blocks:
+    model = workload.model
+    embedding, dense, experts, head = (Parts(workload, layouts) for _ in Blocks._fields)
+    _embedding(embedding)
+    if model.dense_layers:
+        _layer(dense, with_experts=False)
+    if model.experts:
+        _layer(experts, with_experts=True)
+    for _ in range(model.mtp_layers):
+        _multi_token_prediction(head)
+    _loss(head, owns_weight=True)
+    return Blocks(embedding.block, dense.block, experts.block, head.block)
+
+
+def _layer(p: Parts, with_experts: bool) -> None:
+    attention(p)
+    if with_experts and p.model.experts:
+        expert_mlp(p, p.model.experts)
+    else:
+        dense_mlp(p)
+
+
+def vocab_part(model: Model, tp: Num) -> Num:
+    """Rows of the embedding on one rank."""
+    return padded_vocab_size(model, tp) / tp
+
+
+def _embedding(p: Parts, owns_weight: bool = True) -> None:
+    block, hidden, vocab = p.block, p.model.hidden_size, vocab_part(p.model, p.tp)
+    whole = p.tokens * hidden * p.e
+    block.ops.append(Op("embedding", (p.tokens, vocab, hidden)))
+    gradient = p.weight(vocab * hidden) if owns_weight else p.accumulate(vocab * hidden)
+    block.borrow(gradient + whole)
+    if positions := p.model.learned_positions:
+        block.ops.append(Op("embedding", (p.tokens, positions, hidden)))
+        p.weight(positions * hidden)
+    block.stream(2 * whole, 2 * whole)
+    # With learned positions the sum is reduced whole, and only then split along the sequence.
+    scatters = p.sp * (not positions)
+    block.talk("all_reduce", p.tp_group, whole, forward=1 - scatters)
+    block.talk("reduce_scatter", p.tp_group, whole, forward=scatters)
+    block.talk("all_gather", p.tp_group, whole, backward=p.sp)
+    block.save(p.tokens * 16)
+    p.dropout(p.hidden_bytes / p.e)
+
+
+def _loss(p: Parts, owns_weight: bool) -> None:
+    block, hidden, vocab = p.block, p.model.hidden_size, vocab_part(p.model, p.tp)
+    logits = p.tokens * vocab
+    p.norm(p.own_tokens, hidden)
+    p.column_linear(hidden, vocab, owns_weight=owns_weight)
+    if p.stack.fused_cross_entropy:
+        block.stream(3 * logits * p.e, 2 * logits * p.e)
+        block.save(logits * p.e)
+        block.borrow(0)
+    else:
+        block.ops.append(Op("cross_entropy", (p.tokens, vocab)))
+        # The softmax is kept in fp32. In half precision the logits, or their gradient, lie beside it.
+        block.save(logits * 4)
+        block.borrow(logits * p.e * (p.e < 4))
+    block.talk("all_reduce", p.tp_group, 4 * p.tokens, forward=2 if p.stack.fused_cross_entropy else 3)
+
+
+def _multi_token_prediction(p: Parts) -> None:
+    hidden = p.model.hidden_size
+    _embedding(p, owns_weight=False)
+    for _ in ("embedding", "hidden state"):
+        p.norm(p.own_tokens, hidden)
+    p.column_linear(2 * hidden, hidden / p.tp)
+    p.block.talk("all_gather", p.tp_group, p.tokens * hidden * p.e, forward=1, backward=p.sp)
+    _layer(p, with_experts=True)
+    _loss(p, owns_weight=False)
+
+
+def stage_boundary(workload: Workload, x: Layouts) -> Block:
+    """Handing one micro-batch's activation to the next chunk, and its gradient back."""
+    block = Block()
+    group = Group("pp", x.pp, x.tp * x.cp * x.dp)
+    block.talk("send_recv", group, Parts(workload, x).hidden_bytes, forward=1, backward=1)
+    return block
+
+
+def step_end(
+    workload: Workload, x: Layouts, parameters: Num, expert_parameters: Num, shared_parameters: Num
+) -> tuple[Block, Block, Block]:
+    """What a stage does once in a step: reduce the gradients, update, and gather the weights.
+
+    `shared_parameters` are those of the embedding, on a stage that has a second copy of it elsewhere.
+    """
+    reduce, update, gather = Block(), Block(), Block()
+    e, grad_bytes, zero = DTYPE_BYTES[workload.dtype], workload.grad_bytes, x.zero_stage
+    kinds = [(parameters, Group("dp", x.dp * x.cp, x.tp))]
+    if workload.model.experts:
+        kinds.append((expert_parameters, Group("dp", x.expert_dp, x.expert_tp * x.ep)))
+    owned = 0
+    for count, group in kinds:
+        reduce.talk("all_reduce", group, count * grad_bytes, forward=(1 - zero) * (count > 0))
+        reduce.talk("reduce_scatter", group, count * grad_bytes, forward=zero * (count > 0))
+        gather.talk("all_gather", group, count * e, forward=zero * (count > 0))
+        owned = owned + count / np.where(zero, group.size, 1)
+    buffer = (parameters + expert_parameters) * grad_bytes
+    # The buffer is zeroed, and scaled before it is reduced.
+    update.stream(buffer * np.where(x.dp * x.cp > 1, 3, 1))
+    update.ops.append(Op("adam", (owned,), backward=0))
+    ends = Group("pp", 2, x.tp * x.cp * x.dp * np.maximum(x.pp - 1, 1))
+    update.talk("all_reduce", ends, shared_parameters * grad_bytes, forward=shared_parameters > 0)
+    # The gradient norm, and with sequence parallelism the norms' gradients.
+    update.talk("all_reduce", Group("dp", np.where(zero, x.world_size, x.tp * x.pp), 1), 4, forward=1)
+    norms = workload.model.num_layers / x.pp * 2 * workload.model.hidden_size
+    update.talk("all_reduce", Group("tp", x.tp, 1), norms * grad_bytes, forward=x.sequence_parallel)
+    return reduce, update, gather
+
+
+def _whole_model(workload: Workload) -> list[tuple[int, Block]]:
+    """The blocks of one sequence on one device, each with how often it occurs."""
+    model = workload.model
+    counts = (1, model.dense_layers, model.num_layers - model.dense_layers, 1)
+    return list(zip(counts, describe(workload, Layouts.of([Layout()])), strict=True))
+
+
+def parameter_count(model: Model) -> int:
+    """As model cards count them: without the vocabulary's padding or multi-token prediction."""
+    workload = Workload(model=model.replace(mtp_layers=0), seq_length=1, global_batch_size=1, dtype="bf16")
+    total = sum(n * np.sum(block.parameters + block.expert_parameters) for n, block in _whole_model(workload))
+    table, padded = (rows * model.hidden_size for rows in (model.vocab_size, vocab_part(model, 1)))
+    total += table * (1 if model.tied_embeddings else 2) - 2 * padded
+    if model.experts and model.experts.router_bias:
+        total += model.experts.count * (model.num_layers - model.dense_layers)
+    return round(float(total))
+
+
+def model_flops(workload: Workload) -> float:
+    """Useful FLOPs of a step, as Megatron counts them for MFU: causal attention, and no recompute."""
+    ideal = workload.replace(stack=workload.stack.replace(flash_attention=True, fused_kernels=True))
+    forward = sum(
+        n * np.sum(op.forward * OPERATORS[op.kind].demand(PRESETS["cpu"], 2, *op.shape)[0].flops)
+        for n, block in _whole_model(ideal)
+        for op in block.ops
+    )
+    return 3 * float(forward) * workload.global_batch_size

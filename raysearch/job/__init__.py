@@ -1,0 +1,27 @@
+"""Frozen, validated values that say what is trained, on what, and in which layout."""
+
+from raysearch.job.hardware import GIB, DeviceKind, Hardware
+from raysearch.job.job import DTYPE_BYTES, Dtype, Framework, Job, Workload
+from raysearch.job.layout import CP_METHODS, RECOMPUTE_MODES, Layout
+from raysearch.job.model import Experts, LatentAttention, Model
+from raysearch.job.stack import Stack
+from raysearch.job.value import Value
+
+__all__ = [
+    "CP_METHODS",
+    "DTYPE_BYTES",
+    "GIB",
+    "RECOMPUTE_MODES",
+    "DeviceKind",
+    "Dtype",
+    "Experts",
+    "Framework",
+    "Hardware",
+    "Job",
+    "LatentAttention",
+    "Layout",
+    "Model",
+    "Stack",
+    "Value",
+    "Workload",
+]

@@ -1,0 +1,66 @@
+"""A kind of device and its links. The figures are priors: measurements replace them."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from raysearch.job.value import Positive, Size, Value
+
+GIB = 2**30
+DeviceKind = Literal["cpu", "cuda", "npu"]
+
+
+class Hardware(Value):
+    name: str
+    device: DeviceKind
+    """Which adapter drives it."""
+    devices_per_node: Size
+    memory_gib: Positive
+    """Memory of one device."""
+    half_tflops: Positive
+    """Peak dense TFLOP/s in bf16 and fp16."""
+    fp32_tflops: Positive
+    """Peak dense TFLOP/s in fp32."""
+    memory_gb_per_s: Positive
+    """Peak memory bandwidth."""
+    intra_node_gb_per_s: Positive
+    """Peak bandwidth from one device to the others in its node, one way."""
+    inter_node_gb_per_s: Positive
+    """One device's share of its node's network bandwidth, one way."""
+    full_mesh: bool = False
+    """Whether devices in a node are wired in pairs, so that a smaller group gets less bandwidth."""
+    cores: Size = 1
+    """Units that each work on one tile of a matrix product: SMs, or AI cores."""
+    compute_efficiency: Positive = Field(0.7, le=1)
+    """The part of peak FLOP/s that a large matrix product reaches."""
+    attention_efficiency: Positive = Field(0.55, le=1)
+    """The part of peak FLOP/s that flash attention reaches on long sequences."""
+    memory_efficiency: Positive = Field(0.7, le=1)
+    """The part of peak memory bandwidth that a simple kernel reaches."""
+    link_efficiency: Positive = Field(0.7, le=1)
+    """The part of peak link bandwidth that a large collective reaches."""
+    kernel_us: Positive = 3.0
+    """Device time of the smallest kernel."""
+    launch_us: Positive = 20.0
+    """Host time for each kernel, with the framework's Python around it."""
+    collective_us: Positive = 20.0
+    """Time of the smallest collective between two devices in a node."""
+    overlap_cost: float = Field(0.3, ge=0, le=1)
+    """The part of a hidden collective's time that the computation beside it loses."""
+    workspace_mib: float = Field(70, ge=0)
+    """What the math libraries take from torch's allocator."""
+    runtime_gib: float = Field(2.0, ge=0)
+    """Memory outside torch's allocator: the context and communication buffers."""
+    fragmentation: float = Field(0.05, ge=0)
+    """What the allocator reserves beyond its live tensors, as a part of them."""
+    run_noise: Positive = 0.01
+    """Relative standard deviation of the step time between identical runs."""
+
+    def peak_flops(self, dtype: str) -> float:
+        """FLOP/s."""
+        return 1e12 * (self.fp32_tflops if dtype == "fp32" else self.half_tflops)
+
+    @property
+    def usable_bytes(self) -> float:
+        """The most that live tensors may take."""
+        return (self.memory_gib - self.runtime_gib) * GIB / (1 + self.fragmentation)

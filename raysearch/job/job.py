@@ -1,0 +1,67 @@
+"""What is trained, and the question asked about it."""
+
+from types import MappingProxyType
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from raysearch.job.hardware import Hardware
+from raysearch.job.layout import Layout
+from raysearch.job.model import Model
+from raysearch.job.stack import Stack
+from raysearch.job.value import Size, Value
+
+Dtype = Literal["fp32", "bf16", "fp16"]
+Framework = Literal["megatron", "mindspeed"]
+DTYPE_BYTES = MappingProxyType({"fp32": 4, "bf16": 2, "fp16": 2})
+Devices = Annotated[Size, Field(le=2**17)]
+GlobalBatchSize = Annotated[Size, Field(le=2**20)]
+
+
+class Workload(Value):
+    """Everything that a layout must leave unchanged."""
+
+    model: Model
+    seq_length: Size
+    """Tokens in a sequence."""
+    global_batch_size: GlobalBatchSize
+    """Sequences in an optimizer step."""
+    dtype: Dtype
+    """Precision of weights and activations."""
+    stack: Stack = Stack()
+
+    @model_validator(mode="after")
+    def _positions_cover_the_sequence(self) -> "Workload":
+        positions = self.model.learned_positions
+        if positions and self.seq_length > positions:
+            raise ValueError(
+                f"seq_length {self.seq_length} is longer than the model's {positions} learned positions"
+            )
+        return self
+
+    @property
+    def tokens(self) -> int:
+        """Tokens in an optimizer step."""
+        return self.seq_length * self.global_batch_size
+
+    @property
+    def grad_bytes(self) -> int:
+        """Of one gradient. Megatron accumulates in fp32 unless it trains in fp16."""
+        return DTYPE_BYTES[self.stack.grad_dtype or ("fp16" if self.dtype == "fp16" else "fp32")]
+
+    def micro_batches(self, layout: Layout) -> int:
+        return self.global_batch_size // (layout.dp * layout.micro_batch_size)
+
+
+class Job(Value):
+    """Which layout trains this workload fastest on this many devices?"""
+
+    name: str
+    workload: Workload
+    devices: Devices
+    """The target world size."""
+    hardware: Hardware
+    framework: Framework = "megatron"
+    """Whose flags must be able to express the layout."""
+    fix: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """The values that the user allows for some dimensions, coded as in `space.Layouts`."""

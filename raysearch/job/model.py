@@ -1,0 +1,123 @@
+"""The shape of a decoder-only transformer."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from raysearch.job.value import Size, Value, Whole
+
+MAX_LAYERS = 1024
+
+
+class Experts(Value):
+    """The mixture-of-experts layers of a model."""
+
+    count: Size = Field(le=4096)
+    """Routed experts in each layer."""
+    topk: Size
+    """Experts that each token visits."""
+    ffn_hidden_size: Size
+    """Width of one routed expert."""
+    shared_ffn_hidden_size: Whole = Field(0, ge=0, le=2**24)
+    """Total width of the experts that every token visits; 0 for none."""
+    leading_dense_layers: Whole = Field(0, ge=0)
+    """How many of the first layers have an ordinary MLP instead."""
+    router_bias: bool = False
+    """Whether the router keeps a balancing bias for each expert. Counted as parameters, not trained."""
+
+
+class LatentAttention(Value):
+    """Multi-head latent attention (MLA). The model's head_dim is the part of a head without RoPE."""
+
+    q_lora_rank: Size | None = None
+    """Width of the compressed query; null when the query is not compressed."""
+    kv_lora_rank: Size
+    """Width of the compressed keys and values."""
+    rope_head_dim: Size
+    """The part of a query or key head that carries RoPE."""
+    v_head_dim: Size
+    """Width of a value head."""
+
+
+class Model(Value):
+    num_layers: Size = Field(le=MAX_LAYERS)
+    """Transformer layers."""
+    hidden_size: Size
+    """Width of the residual stream."""
+    num_attention_heads: Size
+    """Query heads."""
+    vocab_size: Size
+    """Tokens in the vocabulary, before Megatron pads it."""
+    ffn_hidden_size: Size
+    """Width of a dense MLP."""
+    num_query_groups: Size | None = None
+    """Key and value heads; by default one for each query head."""
+    head_dim: Size | None = None
+    """Width of one head; by default hidden_size / num_attention_heads."""
+    activation: Literal["swiglu", "geglu", "gelu"] = "swiglu"
+    """The MLP's activation. The first two are gated."""
+    norm: Literal["rms", "layer"] = "rms"
+    """RMSNorm or LayerNorm."""
+    learned_positions: Size | None = None
+    """Rows of a learned position table; null for RoPE."""
+    tied_embeddings: bool = False
+    """Whether the output layer reuses the embedding."""
+    linear_bias: bool = False
+    """Whether every linear layer has a bias."""
+    qkv_bias: bool = False
+    """Whether the query, key and value projection has a bias."""
+    qk_norm: bool = False
+    """Whether each query and key head is normalised."""
+    experts: Experts | None = None
+    """Null for a dense model."""
+    latent_attention: LatentAttention | None = None
+    """Null for ordinary attention."""
+    mtp_layers: Whole = Field(0, ge=0, le=8)
+    """Multi-token prediction depth. Each adds a layer and another pass through the output layer."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Model":
+        heads, experts = self.num_attention_heads, self.experts
+        if self.head_dim is None and self.hidden_size % heads:
+            raise ValueError(
+                f"{heads} attention heads do not divide hidden_size {self.hidden_size}; give head_dim"
+            )
+        if heads % self.kv_heads:
+            raise ValueError(f"{self.kv_heads} query groups do not divide {heads} attention heads")
+        rotated = self.latent_attention.rope_head_dim if self.latent_attention else self.head_width
+        if not self.learned_positions and rotated % 2:
+            raise ValueError(f"RoPE needs an even head width, not {rotated}")
+        if self.latent_attention and (self.kv_heads != heads or self.learned_positions):
+            raise ValueError("latent attention takes neither query groups nor learned positions")
+        if experts and experts.topk > experts.count:
+            raise ValueError(f"a token cannot visit {experts.topk} of {experts.count} experts")
+        if experts and experts.leading_dense_layers >= self.num_layers:
+            raise ValueError(
+                f"{experts.leading_dense_layers} leading dense layers leave none of the "
+                f"{self.num_layers} layers for the experts"
+            )
+        if experts and (self.activation != "swiglu" or self.linear_bias):
+            raise ValueError("experts are supported with swiglu and without linear_bias")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def gated(self) -> bool:
+        return self.activation != "gelu"
+
+    @property
+    def dense_layers(self) -> int:
+        """Layers with an ordinary MLP. They come first."""
+        return self.experts.leading_dense_layers if self.experts else self.num_layers
+
+    def cropped(self, num_layers: int) -> "Model":
+        """The same model with only some layers, all of the kind that its last layer is."""
+        experts = self.experts and self.experts.replace(leading_dense_layers=0)
+        return self.replace(num_layers=num_layers, experts=experts, mtp_layers=0)

@@ -1,0 +1,26 @@
+"""How the training software executes a model, whatever the layout. The defaults are the built-in trainer."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from raysearch.job.value import Value
+
+
+class Stack(Value):
+    flash_attention: bool = True
+    """False if the attention scores are written to memory."""
+    fused_kernels: bool = False
+    """Whether Transformer Engine's, Apex's or MindSpeed's fused kernels run."""
+    fused_cross_entropy: bool = False
+    """Whether the loss is one kernel that keeps no fp32 copy of the logits."""
+    dropout: bool = False
+    """Whether attention and the residuals have dropout."""
+    grad_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """Precision in which gradients are accumulated and reduced; null for Megatron's default."""
+    overlap_grad_reduce: bool = False
+    """Whether gradients are reduced during the last backward pass."""
+    overlap_param_gather: bool = False
+    """Whether ZeRO-1 gathers weights during the first forward pass."""
+    routing_spread: float = Field(0.15, ge=0, le=10)
+    """Standard deviation of an expert's load over its mean; 0 if routing is forced to be even."""

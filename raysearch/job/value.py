@@ -1,0 +1,29 @@
+"""The base of every value: frozen, hashable, and strict about unknown keys."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+V = TypeVar("V", bound="Value")
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def replace(self: V, **changes: Any) -> V:
+        """A validated copy with some fields changed."""
+        return self.model_validate({**dict(self), **changes})
+
+
+def _not_a_boolean(value: object) -> object:
+    # YAML reads `yes` and `on` as true, which pydantic would take for 1.
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_boolean)]
+Size = Annotated[Whole, Field(ge=1, le=2**24)]
+Positive = Annotated[float, BeforeValidator(_not_a_boolean), Field(gt=0)]

@@ -1,0 +1,1 @@
+"""What a work directory holds: the measurements, their store, and the result."""

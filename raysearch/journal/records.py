@@ -1,0 +1,163 @@
+"""Measurements. A probe says what to measure, an outcome what was seen, a setup on what."""
+
+import hashlib
+import statistics
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from raysearch.job import GIB, DeviceKind, Dtype, Layout, Value, Workload
+
+FORMAT = 1
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
+FailureStatus = Literal["oom", "error", "timeout"]
+
+
+class Setup(Value):
+    """A measurement holds only where all of this is the same."""
+
+    device: DeviceKind
+    device_name: str
+    software: str
+    """Versions of torch, megatron-core and the measuring code."""
+    busy_devices: int
+    """Devices at work in a node while it was taken: neighbours slow each other."""
+
+
+class OperatorProbe(Value):
+    kind: Literal["operator"] = "operator"
+    op: str
+    """A key of `cost.operators.OPERATORS`, which names the parts of the shape."""
+    shape: tuple[int, ...]
+    dtype: Dtype
+
+    def __str__(self) -> str:
+        return f"{self.op} {'x'.join(map(str, self.shape))}"
+
+
+class CollectiveProbe(Value):
+    kind: Literal["collective"] = "collective"
+    op: CollectiveKind
+    payload_bytes: int
+    """The whole buffer: the output of an all-gather, the input of the others."""
+    group_size: int
+    per_node: int
+    """Members of the group in each node. Fewer than group_size means that it crosses the network."""
+
+    @property
+    def nodes(self) -> int:
+        return self.group_size // self.per_node
+
+    def __str__(self) -> str:
+        return f"{self.op} of {self.payload_bytes} bytes, {self.group_size} ranks in {self.nodes} node(s)"
+
+
+class TrainingProbe(Value):
+    """Real training steps: of the whole job, or of a crop of it."""
+
+    kind: Literal["training"] = "training"
+    workload: Workload
+    layout: Layout
+    devices_per_node: int
+    memory_gib: float | None = None
+    """The limit that the ranks run under; null for all that the device has."""
+    fake_rank: int | None = None
+    """Run only this rank, under torch's fake process group, which moves no data."""
+
+    def __str__(self) -> str:
+        return f"{self.workload.model.num_layers} layers, {self.layout}"
+
+
+class OperatorTiming(Value):
+    kind: Literal["operator"] = "operator"
+    forward_s: float
+    backward_s: float
+    """0 for an operator with no backward pass."""
+
+
+class CollectiveTiming(Value):
+    kind: Literal["collective"] = "collective"
+    time_s: float
+    """The mean, since a step pays for the slow calls too."""
+
+
+class TrainingReport(Value):
+    kind: Literal["training"] = "training"
+    step_times_s: tuple[float, ...]
+    """Each step after the warm-up, on its slowest rank."""
+    peak_bytes: tuple[int, ...]
+    """Each rank's steady peak of live tensors."""
+    flops: tuple[int, ...]
+    """Each rank's executed matrix and attention FLOPs in one step."""
+    losses: tuple[float | None, ...]
+    """Of every step from the first; null where it is not finite or no data moved."""
+    grad_norms: tuple[float | None, ...]
+
+    @property
+    def step_time_s(self) -> float:
+        return statistics.median(self.step_times_s)
+
+    @property
+    def step_time_stdev_s(self) -> float:
+        return statistics.stdev(self.step_times_s)
+
+    @property
+    def peak_allocated_gib(self) -> float:
+        return max(self.peak_bytes) / GIB
+
+
+class Failure(Value):
+    kind: Literal["failure"] = "failure"
+    status: FailureStatus
+    cause: str
+    log: str = ""
+    """The end of every rank's output."""
+
+
+class Estimate(Value):
+    """A prediction. Low and high bound a 90% interval; memory is the worst rank's."""
+
+    step_time_s: float
+    step_time_low_s: float
+    step_time_high_s: float
+    peak_allocated_gib: float
+    peak_allocated_high_gib: float
+    """The upper bound on which `fits` is judged."""
+    fits: bool
+
+
+class Proposal(Value):
+    """Why a training probe was run: to validate this candidate."""
+
+    workload: Workload
+    layout: Layout
+    predicted: Estimate
+    """For the candidate, made before the run."""
+    probe_predicted: Estimate
+    """For what really ran, which may be a crop."""
+
+
+Probe = Annotated[OperatorProbe | CollectiveProbe | TrainingProbe, Field(discriminator="kind")]
+Outcome = Annotated[
+    OperatorTiming | CollectiveTiming | TrainingReport | Failure, Field(discriminator="kind")
+]
+
+
+class Measurement(Value):
+    """One line of the journal."""
+
+    format: int = FORMAT
+    setup: Setup
+    probe: Probe
+    outcome: Outcome
+    proposal: Proposal | None = None
+
+    @property
+    def settled(self) -> bool:
+        """Whether measuring again would teach nothing. An error or a stall may be the cluster's fault."""
+        return not isinstance(self.outcome, Failure) or self.outcome.status == "oom"
+
+    @property
+    def key(self) -> str:
+        text = self.setup.model_dump_json() + self.probe.model_dump_json()
+        return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,66 @@
+"""Times one collective, with every group of the gang running it at once as in a real step."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from raysearch.journal.records import CollectiveProbe, CollectiveTiming
+from raysearch.rank.devices import Device
+
+_SECONDS_PER_PROBE = 0.25
+_MIN_REPEATS, _MAX_REPEATS = 3, 100
+
+
+def groups_of(probe: CollectiveProbe, world_size: int, local_size: int) -> list[list[int]]:
+    """As many disjoint groups as the gang holds, each with `per_node` ranks on each of its nodes."""
+    return [
+        [(node + i) * local_size + first + j for i in range(probe.nodes) for j in range(probe.per_node)]
+        for node in range(0, world_size // local_size - probe.nodes + 1, probe.nodes)
+        for first in range(0, local_size - probe.per_node + 1, probe.per_node)
+    ]
+
+
+def _call(device: Device, probe: CollectiveProbe, group: Any) -> Callable[[], object]:
+    size = probe.group_size
+    whole = torch.zeros(max(probe.payload_bytes // (4 * size), 1) * size, device=device.torch_device)
+    if probe.op == "all_reduce":
+        return lambda: dist.all_reduce(whole, group=group)
+    part = whole.new_zeros(len(whole) // size)
+    if probe.op == "all_gather":
+        return lambda: dist.all_gather_into_tensor(whole, part, group=group)
+    if probe.op == "reduce_scatter":
+        return lambda: dist.reduce_scatter_tensor(part, whole, group=group)
+    received = torch.empty_like(whole)
+    if probe.op == "all_to_all":
+        return lambda: dist.all_to_all_single(received, whole, group=group)
+
+    # Neighbouring stages send an activation one way and a gradient the other at the same time.
+    peer = dist.get_global_rank(group, 1 - dist.get_rank(group))
+    ops = [dist.P2POp(dist.isend, whole, peer, group), dist.P2POp(dist.irecv, received, peer, group)]
+    return lambda: [request.wait() for request in dist.batch_isend_irecv(ops)]
+
+
+def time_collective(device: Device, probe: CollectiveProbe, group: Any) -> CollectiveTiming:
+    """Every rank of the gang must call this. `group` is None on a rank that is left over."""
+    call = _call(device, probe, group) if group else lambda: None
+    # On a CPU the cost is mostly the waking of gloo's threads, which depends on the core being busy.
+    matrix = torch.rand(384, 384) if device.kind == "cpu" else None
+
+    def mean_s(repeats: int) -> float:
+        device.synchronize()
+        start, computing_s = time.perf_counter(), 0.0
+        for _ in range(repeats):
+            if matrix is not None:
+                computing_s += device.time_s([lambda: torch.mm(matrix, matrix)])[0]
+            call()
+        device.synchronize()
+        slowest = torch.tensor([time.perf_counter() - start - computing_s], device=device.torch_device)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return float(slowest) / repeats
+
+    mean_s(1)
+    repeats = int(min(max(_SECONDS_PER_PROBE / mean_s(2), _MIN_REPEATS), _MAX_REPEATS))
+    return CollectiveTiming(time_s=mean_s(repeats))

@@ -1,0 +1,14 @@
+"""One small adapter for each kind of device."""
+
+from raysearch.job import DeviceKind
+from raysearch.rank.devices.base import Device
+from raysearch.rank.devices.cpu import Cpu
+from raysearch.rank.devices.cuda import Cuda
+from raysearch.rank.devices.npu import Npu
+
+
+def open_device(kind: DeviceKind, local_rank: int, local_size: int) -> Device:
+    """Claim a device for this process. Call it once, before megatron-core is imported."""
+    if kind == "cpu":
+        return Cpu(local_size)
+    return Cuda(local_rank) if kind == "cuda" else Npu(local_rank)

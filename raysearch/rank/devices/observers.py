@@ -1,0 +1,73 @@
+"""Dispatch modes that watch every operator that torch executes."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from raysearch.job import GIB
+from raysearch.rank.devices.base import Observation
+
+
+class FlopCounter(TorchDispatchMode):
+    """Counts matrix products and attention. As is usual, masked-out attention scores count too."""
+
+    def __init__(self, seen: Observation) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        op = func.overloadpacket
+        if op.__name__.startswith("_scaled_dot_product"):
+            # torch's own table lacks the CPU kernels. Backward is five products to forward's two.
+            backward = op.__name__.endswith("backward")
+            query, key = args[1:3] if backward else args[:2]
+            self.seen.flops += (10 if backward else 4) * math.prod(query.shape) * key.shape[-2]
+        elif op in flop_registry:
+            self.seen.flops += flop_registry[op](*args, **kwargs, out_val=result)
+        return result
+
+
+class MemoryTracker(FlopCounter):
+    """Also follows the bytes of live tensors made while it is on, and holds them to a limit."""
+
+    def __init__(self, seen: Observation, limit_bytes: int) -> None:
+        super().__init__(seen)
+        self.limit_bytes = limit_bytes
+        self.live_bytes = 0
+        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._freed: list[int] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(leaf, torch.Tensor):
+                self._track(leaf.untyped_storage())
+        return result
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+        if key in self._storages:
+            return
+
+        # gloo's threads free tensors too, so a callback only appends and this thread does the sums.
+        def on_free(_: object) -> None:
+            del self._storages[key]
+            self._freed.append(size)
+
+        self._storages[key] = weakref.ref(storage, on_free)
+        while self._freed:
+            self.live_bytes -= self._freed.pop()
+        self.live_bytes += size
+        self.seen.peak_bytes = max(self.seen.peak_bytes, self.live_bytes)
+        if self.live_bytes > self.limit_bytes:
+            raise torch.OutOfMemoryError(
+                f"CPU device out of memory: live tensors reached {self.live_bytes / GIB:.4g} GiB "
+                f"and the limit is {self.limit_bytes / GIB:.4g} GiB"
+            )

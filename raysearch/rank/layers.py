@@ -1,0 +1,100 @@
+"""The two modules that megatron-core leaves to Transformer Engine: norms and flash attention."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
+
+from raysearch.rank.devices import Device
+
+
+def attend(
+    device: Device, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None = None
+) -> torch.Tensor:
+    """Causal attention of the last queries of a sequence. Shapes are [sequence, batch, heads, width]."""
+    queries, keys = len(query), len(key)
+    mask = device.causal_mask(queries, keys, query.dtype) if queries < keys else None
+    output = F.scaled_dot_product_attention(
+        *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
+        attn_mask=mask,
+        is_causal=mask is None,
+        scale=scale,
+        enable_gqa=query.shape[2] != key.shape[2],
+    )
+    return output.permute(2, 0, 1, 3)
+
+
+class Norm(torch.nn.Module):
+    def __init__(self, device: Device, config: Any, hidden_size: int, eps: float, **_: object) -> None:
+        super().__init__()
+        self.adapter, self.eps = device, eps
+        ones = torch.ones(hidden_size, dtype=config.params_dtype, device=device.torch_device)
+        self.weight = torch.nn.Parameter(ones)
+        self.bias = torch.nn.Parameter(0 * ones) if config.normalization == "LayerNorm" else None
+        for parameter in self.parameters():
+            # Makes Megatron sum this gradient over the tensor-parallel group.
+            setattr(parameter, "sequence_parallel", config.sequence_parallel)  # noqa: B010
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.bias is None:
+            return self.adapter.rms_norm(x, self.weight, self.eps)
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class CoreAttention(torch.nn.Module):
+    """Flash attention, across the context-parallel group where there is one.
+
+    Of the 2c pieces of a sequence, rank r of c holds piece r and its mirror image, 2c - 1 - r.
+    """
+
+    def __init__(
+        self, device: Device, cp_method: str | None, softmax_scale: float | None = None, **_: object
+    ) -> None:
+        super().__init__()
+        self.cp_method = cp_method
+        self.attend = partial(attend, device, scale=softmax_scale)
+
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object, **__: object
+    ) -> torch.Tensor:
+        width = value.shape[-1]
+        if width < key.shape[-1]:
+            # Flash kernels need one head width, and latent attention's values are narrower.
+            value = F.pad(value, (0, key.shape[-1] - width))
+        if self.cp_method is None:
+            output = self.attend(query, key, value)
+        else:
+            across = self._ulysses if self.cp_method == "ulysses" else self._all_gather
+            output = across(parallel_state.get_context_parallel_group(), query, key, value)
+        return (output[..., :width] if width < output.shape[-1] else output).flatten(2).contiguous()
+
+    def _all_gather(
+        self, group: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
+        """Every rank gets the keys and values of the whole sequence."""
+        piece = len(query) // 2
+        both = gather_from_sequence_parallel_region(torch.cat((key, value), 2), group=group)
+        keys, values = _in_order(both, piece).chunk(2, dim=2)
+        del both
+        ends = ((group.rank() + 1) * piece, (2 * group.size() - group.rank()) * piece)
+        halves = zip(query.split(piece), ends, strict=True)
+        return torch.cat([self.attend(queries, keys[:end], values[:end]) for queries, end in halves])
+
+    def _ulysses(self, group: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """Ranks trade their part of the sequence for a part of the heads, and trade back afterwards."""
+        size, piece = group.size(), len(query) // 2
+        whole = (
+            _in_order(all_to_all(group, torch.cat(tensor.chunk(size, dim=2))), piece)
+            for tensor in (query, key, value)
+        )
+        pieces = self.attend(*whole).split(piece)
+        by_rank = torch.cat([pieces[i] for rank in range(size) for i in (rank, -1 - rank)])
+        return torch.cat(all_to_all(group, by_rank).chunk(size), dim=2)
+
+
+def _in_order(by_rank: torch.Tensor, piece: int) -> torch.Tensor:
+    pieces = by_rank.split(piece)
+    return torch.cat(pieces[0::2] + pieces[:0:-2])

@@ -1,0 +1,187 @@
+"""Times single operators, forward and backward, as the trainer's model executes them."""
+
+import statistics
+import time
+from collections.abc import Callable
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_geglu import bias_geglu_impl
+from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
+from megatron.core.models.common.embeddings.rope_utils import apply_rotary_pos_emb
+from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
+from megatron.core.transformer.moe.moe_utils import permute, unpermute
+
+from raysearch.journal.records import OperatorProbe, OperatorTiming
+from raysearch.rank.devices import Device
+from raysearch.rank.devices.base import DTYPES
+from raysearch.rank.layers import attend
+
+_SECONDS_PER_PROBE = 0.1
+_MIN_REPEATS, _MAX_REPEATS = 3, 25
+
+Forward = Callable[[], torch.Tensor | None]
+
+
+class Tensors:
+    """Makes an operator's inputs, and remembers those that get a gradient."""
+
+    def __init__(self, device: Device, dtype: str) -> None:
+        self.device, self.dtype = device, DTYPES[dtype]
+        self.inputs: list[torch.Tensor] = []
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device.torch_device).uniform_(-1, 1)
+
+    def indices(self, count: int, below: int) -> torch.Tensor:
+        return torch.randint(below, (count, 1), device=self.device.torch_device)
+
+    def input(self, *shape: int) -> torch.Tensor:
+        self.inputs.append(self.random(*shape).requires_grad_())
+        return self.inputs[-1]
+
+
+def _linear(make: Tensors, rows: int, width_in: int, width_out: int) -> Forward:
+    x, weight = make.input(rows, width_in), make.input(width_out, width_in)
+    return lambda: torch.matmul(x, weight.t())
+
+
+def _attention(
+    make: Tensors, batch: int, heads: int, kv_heads: int, queries: int, keys: int, width: int
+) -> Forward:
+    query = make.input(queries, batch, heads, width)
+    key, value = (make.input(keys, batch, kv_heads, width) for _ in range(2))
+    return lambda: attend(make.device, query, key, value)
+
+
+def _rms_norm(make: Tensors, rows: int, width: int) -> Forward:
+    x, weight = make.input(rows, width), make.input(width)
+    return lambda: make.device.rms_norm(x, weight, 1e-5)
+
+
+def _layer_norm(make: Tensors, rows: int, width: int) -> Forward:
+    x, weight, bias = make.input(rows, width), make.input(width), make.input(width)
+    return lambda: F.layer_norm(x, (width,), weight, bias)
+
+
+def _activation(function: Callable[[torch.Tensor], Any], inputs: int) -> Callable[..., Forward]:
+    def case(make: Tensors, rows: int, width: int) -> Forward:
+        x = make.input(rows, inputs * width)
+        return lambda: function(x)
+
+    return case
+
+
+def _rope(make: Tensors, rows: int, heads: int, width: int) -> Forward:
+    x, angles = make.input(rows, 1, heads, width), make.random(rows, 1, 1, width, dtype=torch.float32)
+    config = SimpleNamespace(apply_rope_fusion=False, rotary_interleaved=False, multi_latent_attention=False)
+    return lambda: apply_rotary_pos_emb(x, angles, config)
+
+
+def _embedding(make: Tensors, rows: int, vocab: int, width: int) -> Forward:
+    tokens, weight = make.indices(rows, vocab), make.input(vocab, width)
+    return lambda: weight[tokens]
+
+
+def _cross_entropy(make: Tensors, rows: int, vocab: int) -> Forward:
+    # In fp32 it overwrites the logits with their softmax, which serves as the next repeat's logits.
+    logits, labels = make.input(rows, 1, vocab), make.indices(rows, vocab)
+    return lambda: vocab_parallel_cross_entropy(logits, labels)
+
+
+def _route(make: Tensors, rows: int, experts: int, topk: int, width: int) -> Forward:
+    x, logits = make.input(rows, width), make.input(rows, experts)
+
+    def forward() -> torch.Tensor:
+        scores, chosen = logits.topk(topk)
+        probabilities = torch.zeros_like(logits).scatter(1, chosen, scores.softmax(-1))
+        routing = torch.zeros_like(logits, dtype=torch.int).scatter(1, chosen, 1).bool()
+        routed, _, order = permute(x, routing, probabilities, rows * topk)
+        restored: torch.Tensor = unpermute(routed, order, x.shape)
+        return restored
+
+    return forward
+
+
+def _stream(make: Tensors, moved_bytes: int) -> Forward:
+    # Two reads and a write of four bytes for each element.
+    total, more = (make.random(max(moved_bytes // 12, 1), dtype=torch.float32) for _ in range(2))
+
+    def forward() -> None:
+        total.add_(more)
+
+    return forward
+
+
+def _adam(make: Tensors, elements: int) -> Forward:
+    weight = make.random(elements, dtype=torch.float32).requires_grad_()
+    weight.grad = grad = make.random(elements, dtype=torch.float32)
+    optimizer = torch.optim.AdamW([weight], fused=make.device.fused_adam, foreach=False)
+    half = weight.detach().to(make.dtype)
+
+    def forward() -> None:
+        torch.norm(grad)
+        grad.copy_(grad * -1.0)  # clipping
+        optimizer.step()
+        if half.dtype != weight.dtype:
+            half.copy_(weight.detach())
+
+    return forward
+
+
+CASES: MappingProxyType[str, Callable[..., Forward]] = MappingProxyType(
+    {
+        "linear": _linear,
+        "attention": _attention,
+        "rms_norm": _rms_norm,
+        "layer_norm": _layer_norm,
+        "gelu": _activation(F.gelu, inputs=1),
+        "swiglu": _activation(lambda x: bias_swiglu_impl(x, None), inputs=2),
+        "geglu": _activation(lambda x: bias_geglu_impl(x, None), inputs=2),
+        "rope": _rope,
+        "embedding": _embedding,
+        "cross_entropy": _cross_entropy,
+        "route": _route,
+        "stream": _stream,
+        "adam": _adam,
+    }
+)
+
+
+def time_operator(device: Device, probe: OperatorProbe) -> OperatorTiming:
+    """Median times over repeats. Megatron's groups must exist, with this rank alone in its tp group."""
+    make = Tensors(device, probe.dtype)
+    run = CASES[probe.op](make, *probe.shape)
+    output = run()
+    grad = None if output is None else torch.empty_like(output).uniform_(-1, 1)
+
+    def forward() -> None:
+        nonlocal output
+        output = run()
+
+    def backward() -> None:
+        torch.autograd.backward([output], [grad])  # type: ignore[list-item]
+        for tensor in make.inputs:
+            tensor.grad = None
+
+    phases = [forward] if output is None else [forward, backward]
+    if output is not None:
+        backward()
+    samples: list[list[float]] = []
+    deadline = time.perf_counter() + _SECONDS_PER_PROBE
+    while len(samples) < _MIN_REPEATS or (len(samples) < _MAX_REPEATS and time.perf_counter() < deadline):
+        samples.append(device.time_s(phases))
+    forward_s, *backward_s = (statistics.median(times) for times in zip(*samples, strict=True))
+    return OperatorTiming(forward_s=forward_s, backward_s=sum(backward_s))
+
+
+def keep_busy(device: Device, until: Callable[[], bool]) -> None:
+    """Compute until told to stop, so that the neighbours are timed under load."""
+    on_cpu = device.kind == "cpu"
+    size, dtype = (512, torch.float32) if on_cpu else (4096, torch.float16)
+    matrix = torch.rand(size, size, dtype=dtype, device=device.torch_device)
+    while not until():
+        torch.mm(matrix, matrix)
+        device.synchronize()

@@ -1,0 +1,135 @@
+"""Carries out one task on one rank of a gang."""
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.metadata import version
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from raysearch.job import Layout
+from raysearch.journal.messages import Event, Measured, Task, Working
+from raysearch.journal.records import CollectiveProbe, OperatorProbe, Setup, TrainingProbe
+from raysearch.rank.collectives import groups_of, time_collective
+from raysearch.rank.devices import Device
+from raysearch.rank.model import enter_layout
+from raysearch.rank.operators import keep_busy, time_operator
+from raysearch.rank.trainer import train
+
+# Raise it when a change to this package alters what a probe measures, so that old results are not reused.
+REVISION = 1
+# The driver's own deadline ends a stall. This only has to be longer.
+_COLLECTIVE_TIMEOUT = timedelta(hours=24)
+
+
+@contextmanager
+def process_group(backend: str, store: Any, rank: int, world_size: int) -> Iterator[None]:
+    """A default process group, removed afterwards with every group and buffer that Megatron made."""
+    if backend == "fake":
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401 - registers the backend
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_COLLECTIVE_TIMEOUT)
+    yield
+    # Not after a failure: the process then exits, and a broken group could block here.
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+class Worker:
+    """A rank that stays alive between tasks, since starting one costs more than most probes."""
+
+    def __init__(
+        self,
+        device: Device,
+        store: Any,
+        rank: int,
+        world_size: int,
+        local_size: int,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.device, self.emit = device, emit
+        self.rank, self.world_size, self.local_size = rank, world_size, local_size
+        self._stores = (dist.PrefixStore(str(number), store) for number in itertools.count())
+
+    @property
+    def setup(self) -> Setup:
+        software = [f"torch {torch.__version__}", self.device.software]
+        software += [f"megatron-core {version('megatron-core')}", f"probes {REVISION}"]
+        return Setup(
+            device=self.device.kind,
+            device_name=self.device.name,
+            software=", ".join(filter(None, software)),
+            busy_devices=self.local_size,
+        )
+
+    def execute(self, task: Task) -> None:
+        if isinstance(task.probes[0], OperatorProbe):
+            self._operators(task)
+        elif isinstance(task.probes[0], CollectiveProbe):
+            self._collectives(task)
+        else:
+            for index, probe in enumerate(task.probes):
+                assert isinstance(probe, TrainingProbe)
+                self._training(index, probe, task.seconds)
+
+    def _operators(self, task: Task) -> None:
+        """Each rank takes the next probe that is free, and then computes until the others finish."""
+        store, count = next(self._stores), len(task.probes)
+        with process_group(self.device.backend, dist.HashStore(), 0, 1):
+            enter_layout(Layout())
+            while (index := store.add("taken", 1) - 1) < count:
+                probe = task.probes[index]
+                assert isinstance(probe, OperatorProbe)
+                self.emit(Working(probe_index=index))
+                self.emit(Measured(probe_index=index, outcome=time_operator(self.device, probe)))
+                store.add("finished", 1)
+            keep_busy(self.device, until=lambda: store.add("finished", 0) == count)
+        self._release()
+
+    def _collectives(self, task: Task) -> None:
+        groups: dict[tuple[int, int], Any] = {}
+        with process_group(self.device.backend, next(self._stores), self.rank, self.world_size):
+            for index, probe in enumerate(task.probes):
+                assert isinstance(probe, CollectiveProbe)
+                self.emit(Working(probe_index=index))
+                key = (probe.group_size, probe.per_node)
+                if key not in groups:
+                    members = groups_of(probe, self.world_size, self.local_size)
+                    groups[key], _ = dist.new_subgroups_by_enumeration(members)
+                timing = time_collective(self.device, probe, groups[key])
+                if self.rank == 0:
+                    self.emit(Measured(probe_index=index, outcome=timing))
+        self._release()
+
+    def _training(self, index: int, probe: TrainingProbe, seconds: float) -> None:
+        store, world_size = next(self._stores), probe.layout.world_size
+        if probe.fake_rank is not None:
+            # Every device plays the same rank, so that rank 0 is timed under load.
+            group = process_group("fake", dist.HashStore(), probe.fake_rank, world_size)
+        elif self.rank < world_size:
+            group = process_group(self.device.backend, store, self.rank, world_size)
+        else:
+            return
+        last_beat = time.monotonic()
+
+        def beat() -> None:
+            nonlocal last_beat
+            if time.monotonic() - last_beat > 1:
+                last_beat = time.monotonic()
+                self.emit(Working(probe_index=index))
+
+        self.emit(Working(probe_index=index))
+        with group:
+            report = train(self.device, probe, seconds, beat)
+            if self.rank == 0:
+                self.emit(Measured(probe_index=index, outcome=report))
+        self._release()
+
+    def _release(self) -> None:
+        gc.collect()
+        self.device.release()

@@ -1,0 +1,1 @@
+"""Which layouts are legal, and how each is spelled for Megatron."""
