@@ -132,6 +132,10 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         log_prediction += self._residuals.smooth_part(self._coordinates(X))
         return shares * np.exp(log_prediction)[:, None]
 
+    def uncorrected_total(self, X: ArrayLike) -> Floats:
+        """The prediction of the multipliers alone, without the Gaussian process, shape (n,)."""
+        return np.exp(self._shares(self._parts(np.asarray(X, np.float64)), self._logs)[0])
+
     def predict(self, X: ArrayLike) -> Floats:
         """The median prediction, shape (n,)."""
         total: Floats = self.contributions(X).sum(1)

@@ -90,7 +90,9 @@ class Residuals:
         known, target, identity = known[np.ix_(rows, rows)], target[rows], np.eye(len(rows))
         gaps = (self._coordinates[rows, None] - self._coordinates[None, rows]) ** 2
         start = np.log([self.noise, *([self.wiggle, *self.lengths] if self._smooth else [])])
-        spread = np.array([_NOISE_SPREAD, _WIGGLE_SPREAD, *[_LENGTH_SPREAD] * len(self.lengths)])[: len(start)]
+        spread = np.array([_NOISE_SPREAD, _WIGGLE_SPREAD, *[_LENGTH_SPREAD] * len(self.lengths)])[
+            : len(start)
+        ]
 
         def loss(logs: Floats) -> tuple[float, Floats]:
             squares = np.exp(2 * logs)

@@ -6,7 +6,7 @@ from raysearch.cost.block import Group, Op
 from raysearch.cost.operators import Num
 from raysearch.cost.parts import Parts
 from raysearch.job import LatentAttention
-from raysearch.space.layouts import ALL_GATHER, RING, SELECTIVE, ULYSSES
+from raysearch.space.layouts import ALL_GATHER, RING, ULYSSES
 
 
 def attention(p: Parts) -> None:
@@ -20,7 +20,7 @@ def attention(p: Parts) -> None:
 
 def _inputs_stay(p: Parts) -> Num:
     """Whether the projections' own outputs are what the backward pass keeps of queries and of keys."""
-    checkpointed = p.x.recompute == SELECTIVE
+    checkpointed = p.x.selective
     queries = checkpointed | (p.x.cp_method != ULYSSES)
     return queries, queries & (checkpointed | (p.x.cp_method != ALL_GATHER))
 
@@ -74,7 +74,7 @@ def _latent(p: Parts, latent: LatentAttention) -> None:
     # Queries and keys are joined from their two parts, and values are made contiguous.
     block.stream(2 * (2 * query + value) / 3, 2 * (2 * query + value) / 3, count=3)
     query_stays, key_stays = _inputs_stay(p)
-    padded = not p.stack.fused_kernels and (p.x.recompute != SELECTIVE)
+    padded = not p.stack.fused_kernels and ~p.x.selective
     block.save(query * query_stays + (query + np.where(padded, query, value)) * key_stays)
     _core(p, heads, heads, width, latent.v_head_dim)
 
@@ -90,7 +90,7 @@ def _compress(p: Parts, width: int, normed: int, saves_input: bool) -> None:
 def _core(p: Parts, heads: Num, kv_heads: Num, width: int, value_width: int) -> None:
     """Attention proper, with context parallelism and selective recompute, then the output projection."""
     block, x, sequence = p.block, p.x, p.workload.seq_length
-    cp, batch, again = x.cp, x.micro_batch_size, x.recompute == SELECTIVE
+    cp, batch, again = x.cp, x.micro_batch_size, x.selective
     gathers, ring, ulysses = (x.cp_method == method for method in (ALL_GATHER, RING, ULYSSES))
     # The built-in trainer pads narrow values; fused kernels work on the mean of the two widths.
     kernel_value_width = value_width if p.stack.fused_kernels else width

@@ -65,14 +65,15 @@ def expert_mlp(p: Parts, experts: Experts) -> None:
     block.stream(2 * routed, 2 * routed, count=np.where(fused, 2, 3) * (local > 1))
 
     width = experts.ffn_hidden_size / etp
-    gradient = _expert_linear(p, local, rows, hidden, 2 * width)
-    block.borrow((2 * width * rows * e / local + gradient) + 2 * routed + p.hidden_bytes)
+    first_width = width * (2 if p.model.gated else 1)
+    gradient = _expert_linear(p, local, rows, hidden, first_width)
+    block.borrow((first_width * rows * e / local + gradient) + 2 * routed + p.hidden_bytes)
     p.activation(rows / local, width, local, routed=True)
-    block.borrow(routed + 6 * rows / local * width * e + p.hidden_bytes)
+    if not p.stack.fused_kernels:
+        # The experts take turns, while the gradients of all their outputs and inputs are held.
+        block.borrow(2 * routed + 6 * rows / local * width * e + p.hidden_bytes)
     gradient = _expert_linear(p, local, rows, width, hidden)
     block.borrow(2 * routed + gradient + p.hidden_bytes)
-    # Unfused, the sum back into token order keeps the experts' outputs.
-    block.save(sent * (1 - fused))
     block.borrow(sent + 2 * p.hidden_bytes)
     p.residual()
 

@@ -83,7 +83,9 @@ def _cross_entropy(hardware: Hardware, e: int, rows: Num, vocab: Num) -> tuple[D
     return Demand(0, 0, (32 + cast) * rows * vocab, 20), Demand(0, 0, (8 + cast) * rows * vocab, 8)
 
 
-def _route(hardware: Hardware, e: int, rows: Num, experts: Num, topk: Num, width: Num) -> tuple[Demand, Demand]:
+def _route(
+    hardware: Hardware, e: int, rows: Num, experts: Num, topk: Num, width: Num
+) -> tuple[Demand, Demand]:
     moved = 6 * e * rows * topk * width + 40 * rows * experts
     return Demand(0, 0, moved, 20), Demand(0, 0, moved, 10)
 

@@ -99,7 +99,7 @@ class Parts:
             temporaries = (1 + inputs) * size * count
         else:
             # Unfused, the derivative is a chain of operators, and runs for one expert at a time.
-            temporaries = (6 if routed else 5) * size
+            temporaries = ((5 if self.model.activation == "swiglu" else 7) + routed) * size
         if self.stack.fused_kernels:
             block.stream((inputs + 1) * size * count, (2 * inputs + 1) * size * count)
         else:

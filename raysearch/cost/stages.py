@@ -55,7 +55,9 @@ def every_chunk(model: Model, x: Layouts) -> tuple[Floats, Floats]:
 
 def _recompute_limit(model: Model, x: Layouts) -> Ints:
     """How many of each chunk's first layers are recomputed, at most."""
-    return (x.recompute == FULL) * np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
+    return (x.recompute == FULL) * np.where(
+        x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers
+    )
 
 
 def _stages(model: Model, x: Layouts, index: Ints, repeats: Ints) -> Stages:

@@ -42,7 +42,11 @@ def prior_covariance(probed: set[str]) -> Floats:
         (("step host",), 0.7),
         (("contention",), 0.6),
     ]
-    for part, cause, from_preset in (("latency", "node", 0.8), ("node", "node", 0.3), ("network", "network", 0.5)):
+    for part, cause, from_preset in (
+        ("latency", "node", 0.8),
+        ("node", "node", 0.3),
+        ("network", "network", 0.5),
+    ):
         names = tuple(name for name in TERMS if name.endswith(f" {part}"))
         causes += [(names, spread(cause, from_preset, 0.25)), *(((name,), 0.35) for name in names)]
     covariance = np.eye(len(TERMS)) * 0.03**2

@@ -1,5 +1,6 @@
 """Turns the operators and collectives of blocks into seconds, through the fitted predictors."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import get_args
@@ -10,7 +11,17 @@ from predictors import CommunicationTimePredictor, OperatorTimePredictor
 from raysearch.cost.block import Block
 from raysearch.cost.links import placement
 from raysearch.cost.operators import OPERATORS, Num
-from raysearch.cost.terms import ATTENTION, CONTENTION, HOST, KERNEL, MATMUL, MEMORY, TERMS, Floats, link_terms
+from raysearch.cost.terms import (
+    ATTENTION,
+    CONTENTION,
+    HOST,
+    KERNEL,
+    MATMUL,
+    MEMORY,
+    TERMS,
+    Floats,
+    link_terms,
+)
 from raysearch.job import DTYPE_BYTES, Hardware
 from raysearch.journal.records import (
     CollectiveKind,
@@ -45,15 +56,26 @@ class Timing:
             if isinstance(probe, OperatorProbe) and isinstance(outcome, OperatorTiming):
                 self._timings[probe.op, probe.dtype].append((probe.shape, outcome))
             if isinstance(probe, CollectiveProbe) and isinstance(outcome, CollectiveTiming):
-                calls[probe.op].append((probe.payload_bytes, probe.group_size, probe.per_node, outcome.time_s))
+                calls[probe.op].append(
+                    (probe.payload_bytes, probe.group_size, probe.per_node, outcome.time_s)
+                )
         self._collectives = {
-            kind: self._fit_collective(kind, np.reshape(calls[kind], (-1, 4))) for kind in get_args(CollectiveKind)
+            kind: self._fit_collective(kind, np.reshape(calls[kind], (-1, 4)))
+            for kind in get_args(CollectiveKind)
         }
-        self._links = {"node" if size == local else "network" for rows in calls.values() for _, size, local, _ in rows}
+        self._links = {
+            "node" if size == local else "network" for rows in calls.values() for _, size, local, _ in rows
+        }
 
     def probed(self, dtype: str) -> set[str]:
         """Which of operators, node and network rest on measurements."""
         return self._links | ({"operators"} if self._timings.get(("linear", dtype)) else set())
+
+    def peak_flops(self, dtype: str) -> float:
+        """FLOP/s for MFU. A CPU has no figure from its maker here, so its fastest probed product stands in."""
+        probed = self._timings.get(("linear", dtype)) if self.hardware.device == "cpu" else None
+        rates = (2 * math.prod(shape) / timing.forward_s for shape, timing in probed or ())
+        return max(rates, default=self.hardware.peak_flops(dtype))
 
     def _fit_collective(self, kind: str, rows: Floats) -> CommunicationTimePredictor:
         hardware = self.hardware
@@ -145,7 +167,7 @@ class Timing:
             parts = self._collectives[kind].contributions(X).T.reshape(3, len(entries), count)
             total = parts.sum(0)
             # On a CPU the same core does both, so nothing is hidden.
-            hidden = np.minimum(total, beside / flops_per_s * (hardware.overlap_cost < 1))
+            hidden = np.minimum(total, beside / flops_per_s) * (hardware.overlap_cost < 1)
             exposed = parts * (1 - hidden / np.maximum(total, 1e-300))
             for during, calls in ((FORWARD, forward), (BACKWARD, backward)):
                 weighted, contention = exposed * calls, hidden * calls * hardware.overlap_cost

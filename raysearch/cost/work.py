@@ -14,7 +14,7 @@ from raysearch.job.presets import PRESETS
 from raysearch.space.layouts import Layouts, padded_vocab_size
 
 BLOCK_DIMENSIONS = (
-    *("tp", "cp", "ep", "etp", "micro_batch_size", "sequence_parallel", "recompute"),
+    *("tp", "cp", "ep", "etp", "micro_batch_size", "sequence_parallel", "selective"),
     *("cp_method", "tp_overlap", "fused_permute"),
 )
 """Layouts that agree in these have the same blocks."""
@@ -107,7 +107,9 @@ def stage_boundary(workload: Workload, x: Layouts) -> Block:
     """Handing one micro-batch's activation to the next chunk, and its gradient back."""
     block = Block()
     group = Group("pp", x.pp, x.tp * x.cp * x.dp)
-    block.talk("send_recv", group, Parts(workload, x).hidden_bytes, forward=1, backward=1)
+    # Only the interleaved schedule computes while it sends.
+    beside_flops = np.where(x.interleaved, np.inf, 0)
+    block.talk("send_recv", group, Parts(workload, x).hidden_bytes, 1, 1, beside_flops)
     return block
 
 

@@ -60,7 +60,6 @@ class Hardware(Value):
         """FLOP/s."""
         return 1e12 * (self.fp32_tflops if dtype == "fp32" else self.half_tflops)
 
-    @property
-    def usable_bytes(self) -> float:
-        """The most that live tensors may take."""
-        return (self.memory_gib - self.runtime_gib) * GIB / (1 + self.fragmentation)
+    def usable_bytes(self, memory_gib: float | None = None) -> float:
+        """The most that live tensors may take, of this device's memory or of another amount."""
+        return max((memory_gib or self.memory_gib) - self.runtime_gib, 1e-9) * GIB / (1 + self.fragmentation)

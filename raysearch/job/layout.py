@@ -2,7 +2,9 @@
 
 from typing import Literal, get_args
 
-from raysearch.job.value import Size, Value
+from pydantic import Field
+
+from raysearch.job.value import Size, Value, Whole
 
 Recompute = Literal["none", "selective", "full"]
 RECOMPUTE_MODES: tuple[Recompute, ...] = get_args(Recompute)
@@ -27,7 +29,7 @@ class Layout(Value):
     """Sequences in one forward pass."""
     sequence_parallel: bool = False
     """Whether norms and residuals are split along the sequence across tp."""
-    zero_stage: Literal[0, 1] = 0
+    zero_stage: Whole = Field(0, ge=0, le=1)
     """1 shards the optimizer's state across dp and cp."""
     recompute: Recompute = "none"
     """What is computed again in the backward pass: nothing, core attention, or whole layers."""

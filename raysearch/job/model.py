@@ -96,8 +96,6 @@ class Model(Value):
                 f"{experts.leading_dense_layers} leading dense layers leave none of the "
                 f"{self.num_layers} layers for the experts"
             )
-        if experts and (self.activation != "swiglu" or self.linear_bias):
-            raise ValueError("experts are supported with swiglu and without linear_bias")
         return self
 
     @property

@@ -5,7 +5,9 @@ from types import MappingProxyType
 from raysearch.job.hardware import DeviceKind, Hardware
 
 
-def _gpu(name: str, sms: int, gib: float, half: float, fp32: float, hbm: float, nvlink: float, nic: float) -> Hardware:
+def _gpu(
+    name: str, sms: int, gib: float, half: float, fp32: float, hbm: float, nvlink: float, nic: float
+) -> Hardware:
     return Hardware(
         name=name,
         device="cuda",
@@ -25,7 +27,7 @@ _CPU = Hardware(
     device="cpu",
     devices_per_node=8,
     memory_gib=8,
-    half_tflops=0.1,
+    half_tflops=0.01,
     fp32_tflops=0.1,
     memory_gb_per_s=20,
     intra_node_gb_per_s=2,
@@ -83,14 +85,19 @@ PRESETS = MappingProxyType(
 )
 
 
+# What a device's name holds, and its preset. The first that matches counts.
+_MARKS = (
+    *(("a100", "a100"), ("a800", "a100"), ("h100", "h100"), ("h200", "h200"), ("b200", "b200")),
+    *(("910c", "ascend-910c"), ("910_93", "ascend-910c"), ("910b", "ascend-910b"), ("ascend", "ascend-910b")),
+    ("cpu", "cpu"),
+)
+
+
+def preset_named_in(device_name: str) -> Hardware | None:
+    return next((PRESETS[name] for mark, name in _MARKS if mark in device_name.lower()), None)
+
+
 def preset_for(kind: DeviceKind, device_name: str) -> tuple[Hardware, bool]:
-    """The preset for a detected device, and whether it is that very device or only of its kind."""
-    marks = {
-        "cpu": {"": "cpu"},
-        "cuda": {"a100": "a100", "a800": "a100", "h100": "h100", "h200": "h200", "b200": "b200"},
-        "npu": {"910b": "ascend-910b", "910_93": "ascend-910c"},
-    }[kind]
-    for mark, name in marks.items():
-        if mark in device_name.lower():
-            return PRESETS[name], True
-    return PRESETS[next(iter(marks.values()))], False
+    """The preset for a detected device, and whether it is that very device's or only one of its kind."""
+    named = _CPU if kind == "cpu" else preset_named_in(device_name)
+    return named or PRESETS["a100" if kind == "cuda" else "ascend-910b"], named is not None

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from raysearch.job import GIB, DeviceKind, Dtype, Layout, Value, Workload
+from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
 
 FORMAT = 1
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
@@ -64,6 +64,10 @@ class TrainingProbe(Value):
     fake_rank: int | None = None
     """Run only this rank, under torch's fake process group, which moves no data."""
 
+    @property
+    def fake_stage(self) -> int | None:
+        return None if self.fake_rank is None else self.layout.stage_of(self.fake_rank)
+
     def __str__(self) -> str:
         return f"{self.workload.model.num_layers} layers, {self.layout}"
 
@@ -106,6 +110,15 @@ class TrainingReport(Value):
         return max(self.peak_bytes) / GIB
 
 
+class RecordedRun(Value):
+    """A finished run from a run table. Memory is the worst rank's, and null is unknown."""
+
+    kind: Literal["recorded"] = "recorded"
+    step_time_s: float | None = None
+    peak_allocated_gib: float | None = None
+    peak_reserved_gib: float | None = None
+
+
 class Failure(Value):
     kind: Literal["failure"] = "failure"
     status: FailureStatus
@@ -130,6 +143,7 @@ class Proposal(Value):
     """Why a training probe was run: to validate this candidate."""
 
     workload: Workload
+    hardware: Hardware
     layout: Layout
     predicted: Estimate
     """For the candidate, made before the run."""
@@ -139,7 +153,7 @@ class Proposal(Value):
 
 Probe = Annotated[OperatorProbe | CollectiveProbe | TrainingProbe, Field(discriminator="kind")]
 Outcome = Annotated[
-    OperatorTiming | CollectiveTiming | TrainingReport | Failure, Field(discriminator="kind")
+    OperatorTiming | CollectiveTiming | TrainingReport | RecordedRun | Failure, Field(discriminator="kind")
 ]
 
 

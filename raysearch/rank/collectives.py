@@ -10,7 +10,7 @@ import torch.distributed as dist
 from raysearch.journal.records import CollectiveProbe, CollectiveTiming
 from raysearch.rank.devices import Device
 
-_SECONDS_PER_PROBE = 0.25
+_SECONDS_PER_PROBE = 0.2
 _MIN_REPEATS, _MAX_REPEATS = 3, 100
 
 

@@ -83,7 +83,9 @@ class CoreAttention(torch.nn.Module):
         halves = zip(query.split(piece), ends, strict=True)
         return torch.cat([self.attend(queries, keys[:end], values[:end]) for queries, end in halves])
 
-    def _ulysses(self, group: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def _ulysses(
+        self, group: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
         """Ranks trade their part of the sequence for a part of the heads, and trade back afterwards."""
         size, piece = group.size(), len(query) // 2
         whole = (

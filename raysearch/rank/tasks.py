@@ -33,7 +33,9 @@ def process_group(backend: str, store: Any, rank: int, world_size: int) -> Itera
     """A default process group, removed afterwards with every group and buffer that Megatron made."""
     if backend == "fake":
         import torch.testing._internal.distributed.fake_pg  # noqa: F401 - registers the backend
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_COLLECTIVE_TIMEOUT)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=_COLLECTIVE_TIMEOUT
+    )
     yield
     # Not after a failure: the process then exits, and a broken group could block here.
     parallel_state.destroy_model_parallel()

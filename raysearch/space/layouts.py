@@ -85,6 +85,14 @@ class Layouts:
         return self.tp * self.cp * self.dp * self.pp
 
     @property
+    def interleaved(self) -> NDArray[np.bool_]:
+        return self.vpp > 1
+
+    @property
+    def selective(self) -> NDArray[np.bool_]:
+        return np.equal(self.recompute, SELECTIVE)
+
+    @property
     def expert_tp(self) -> Ints:
         return np.where(self.etp > 0, self.etp, self.tp)
 

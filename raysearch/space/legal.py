@@ -43,7 +43,7 @@ def _choices(job: Job) -> dict[str, list[int]]:
         "tp": degrees,
         "cp": degrees,
         "pp": degrees,
-        "cp_method": [0, RING if fused else ALL_GATHER, ULYSSES],
+        "cp_method": [RING if fused else ALL_GATHER, ULYSSES],
         "etp": degrees if experts else [0],
         "ep": divisors(experts.count) if experts else [1],
         "micro_batch_size": divisors(job.workload.global_batch_size),
@@ -56,6 +56,12 @@ def _choices(job: Job) -> dict[str, list[int]]:
         "recompute_num_layers": [0],
     }
     return {name: list(job.fix.get(name, values)) for name, values in choices.items()}
+
+
+def _without_idle_methods(x: Layouts, methods: int) -> Layouts:
+    """At cp=1 all the methods are the same layout, so one of each run of them stays, with none."""
+    x = x.take((x.cp > 1) | (np.arange(len(x)) % methods == 0))
+    return replace(x, cp_method=x.cp_method * (x.cp > 1))
 
 
 def legal_space(job: Job) -> Space:
@@ -78,6 +84,8 @@ def legal_space(job: Job) -> Space:
         if len(layouts) * len(values) > MAX_LAYOUTS:
             raise InputError(f"the space has over {MAX_LAYOUTS:,} layouts; narrow it with --fix")
         layouts, untried = layouts.times(**{name: values}), untried // len(values)
+        if name == "cp_method":
+            layouts = _without_idle_methods(layouts, len(values))
         if name == "pp":
             if (broken := job.devices % layouts.world_size != 0).any():
                 x = layouts[int(broken.argmax())]
@@ -86,6 +94,8 @@ def legal_space(job: Job) -> Space:
             if "dp" in job.fix and (broken := (layouts.dp[:, None] != job.fix["dp"]).all(1)).any():
                 refuse(broken, f"dp={layouts.dp[broken.argmax()]} is not among the fixed values")
         if name == "etp":
+            if "etp" not in job.fix and (broken := layouts.etp > layouts.tp).any():
+                refuse(broken, "an etp above tp is tried only when --fix asks for it")
             layouts = replace(layouts, etp=np.where(layouts.etp == layouts.tp, 0, layouts.etp))
         if name == "vpp":
             layouts = with_even_stages(workload.model.num_layers, layouts)

@@ -100,9 +100,11 @@ RULES = (
     Rule(
         "ep",
         lambda w, x: _experts(w) % x.ep != 0,
-        lambda w, x: f"ep={x.ep} does not divide the {_experts(w)} experts"
-        if w.model.experts
-        else f"ep={x.ep} needs a model with experts",
+        lambda w, x: (
+            f"ep={x.ep} does not divide the {_experts(w)} experts"
+            if w.model.experts
+            else f"ep={x.ep} needs a model with experts"
+        ),
     ),
     Rule(
         "ep",
@@ -112,8 +114,10 @@ RULES = (
     Rule(
         "micro_batch_size",
         lambda w, x: w.global_batch_size % (x.micro_batch_size * x.dp) != 0,
-        lambda w, x: f"micro-batch {x.micro_batch_size} x dp={x.dp} does not divide the global batch "
-        f"{w.global_batch_size}",
+        lambda w, x: (
+            f"micro-batch {x.micro_batch_size} x dp={x.dp} does not divide the global batch "
+            f"{w.global_batch_size}"
+        ),
     ),
     Rule(
         "vpp",
@@ -128,8 +132,14 @@ RULES = (
     Rule(
         "vpp",
         _bad_stages,
-        lambda w, x: f"the {w.model.num_layers} layers do not split into pp={x.pp} x vpp={x.vpp} chunks"
-        + (f" with {x.first_stage_layers} first and {x.last_stage_layers} last" if x.first_stage_layers else ""),
+        lambda w, x: (
+            f"the {w.model.num_layers} layers do not split into pp={x.pp} x vpp={x.vpp} chunks"
+            + (
+                f" with {x.first_stage_layers} first and {x.last_stage_layers} last"
+                if x.first_stage_layers
+                else ""
+            )
+        ),
     ),
     Rule(
         "sequence_parallel",
@@ -158,9 +168,13 @@ RULES = (
     ),
     Rule(
         "fused_permute",
-        lambda w, x: ((x.tp_overlap + x.fused_permute > 0) | (x.cp_method == RING)) & (not w.stack.fused_kernels),
-        lambda w, x: "tp overlap, fused token permutation and ring attention need the framework's fused "
-        "kernels, which the built-in trainer lacks",
+        lambda w, x: (
+            ((x.tp_overlap + x.fused_permute > 0) | (x.cp_method == RING)) & (not w.stack.fused_kernels)
+        ),
+        lambda w, x: (
+            "tp overlap, fused token permutation and ring attention need the framework's fused "
+            "kernels, which the built-in trainer lacks"
+        ),
     ),
     Rule(
         "zero_stage",

@@ -128,6 +128,13 @@ def _redirect_cuda_to_cpu() -> None:
     def get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
         return torch.get_rng_state()
 
+    isend = torch.distributed.isend
+
+    def isend_alias(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Megatron swaps out a tensor's storage right after an asynchronous send. NCCL keeps the old
+        # one alive, but gloo would send freed memory.
+        return isend(tensor.detach(), *args, **kwargs)
+
     replacements: list[tuple[object, str, object]] = [
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "synchronize", _Inert),
@@ -136,6 +143,8 @@ def _redirect_cuda_to_cpu() -> None:
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", get_rng_state),
         (torch.cuda.random, "get_rng_state", get_rng_state),
+        (torch.distributed, "isend", isend_alias),
+        (torch.distributed.distributed_c10d, "isend", isend_alias),
         (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
         (torch.Tensor, "type", cuda_spelling),
     ]

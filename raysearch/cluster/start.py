@@ -1,0 +1,107 @@
+"""Joins the Ray cluster that is there, or starts one that stays on this machine."""
+
+import logging
+import os
+import site
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._private.utils import read_ray_address
+
+from raysearch.errors import ClusterError
+
+# Tasks and logs are small, so the default of 30% of the machine's memory would only be wasted.
+_OBJECT_STORE_BYTES = 200 * 2**20
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def loopback_variables(scratch_home: Path) -> dict[str, str]:
+    """What keeps a Ray that is started with these variables from any outside request.
+
+    Ray's head asks cloud metadata addresses which cloud it is on, even with usage statistics off, unless
+    its home directory holds a cluster file. Its token is written there too, and not among the user's files.
+    """
+    (scratch_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(scratch_home),
+        "RAYSEARCH_USER_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+def _running_cluster() -> str | None:
+    """The address that `ray job submit` or the user set, or that of a `ray start` on this machine."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        if address != "local" and ":" in address and "://" not in address and not _answers(address):
+            raise ClusterError(f"no Ray cluster answers at RAY_ADDRESS={address}. Start it, or unset that.")
+        return None if address == "local" else address
+    # The file outlives a cluster that was killed, and Ray would wait minutes for that one.
+    address = read_ray_address()
+    return address if address and _answers(address) else None
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+@contextmanager
+def ray_session() -> Iterator[str]:
+    """Yields words that say which Ray it is. A Ray that was started here is stopped on the way out."""
+    if ray.is_initialized():
+        yield "the Ray that this program is connected to"
+        return
+    address = _running_cluster()
+    with tempfile.TemporaryDirectory(prefix="raysearch-") as home:
+        try:
+            if address:
+                _join(address)
+            else:
+                _start_embedded(Path(home))
+            yield f"the Ray cluster at {address}" if address else "a local Ray"
+        finally:
+            ray.shutdown()
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise ClusterError(f"cannot join the Ray cluster at {address}: {error}") from error
+
+
+def _start_embedded(home: Path) -> None:
+    # Ray read the variable for this when it was imported.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    with environment(loopback_variables(home)):
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )

@@ -1,0 +1,89 @@
+"""Whole runs from the journal, arranged as rows for the step-time and memory predictors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from predictors import MemoryPredictor
+from raysearch.cost.costs import Costs
+from raysearch.cost.memory import memory_parts
+from raysearch.cost.terms import Floats
+from raysearch.job import GIB, Hardware, Workload
+from raysearch.journal.records import (
+    Failure,
+    Measurement,
+    Outcome,
+    RecordedRun,
+    TrainingProbe,
+    TrainingReport,
+)
+from raysearch.space.layouts import Layouts
+
+# How loosely a figure other than the peak of live tensors is tied to that peak.
+_RESERVED_NOISE, _CAPACITY_NOISE = 0.1, 0.03
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """Runs that can be costed in one go."""
+
+    workload: Workload
+    devices_per_node: int
+    fake_stage: int | None
+    layouts: Layouts
+    runs: Sequence[tuple[TrainingProbe, Outcome]]
+
+    @property
+    def step_time_s(self) -> Floats:
+        """NaN where a run has none."""
+        return np.array([getattr(outcome, "step_time_s", None) or np.nan for _, outcome in self.runs])
+
+
+def group_runs(measurements: Iterable[Measurement]) -> list[RunGroup]:
+    groups = defaultdict(list)
+    for measurement in measurements:
+        probe = measurement.probe
+        if isinstance(probe, TrainingProbe) and measurement.settled:
+            key = (probe.workload, probe.devices_per_node, probe.fake_stage, probe.layout.pp)
+            groups[key].append((probe, measurement.outcome))
+    return [
+        RunGroup(workload, per_node, fake_stage, Layouts.of(probe.layout for probe, _ in runs), runs)
+        for (workload, per_node, fake_stage, _), runs in groups.items()
+    ]
+
+
+def _observations(
+    probe: TrainingProbe, outcome: Outcome, fullest: int, hardware: Hardware
+) -> Iterator[tuple[int, float, int, float]]:
+    """(stage, bytes, bound, noise) for all that one run says about memory."""
+    stage = fullest if probe.fake_stage is None else probe.fake_stage
+    usable = hardware.usable_bytes(probe.memory_gib)
+    if isinstance(outcome, Failure):
+        yield stage, usable, 1, _CAPACITY_NOISE
+    elif isinstance(outcome, TrainingReport) and probe.fake_stage is not None:
+        yield stage, outcome.peak_bytes[0], 0, 0
+    elif isinstance(outcome, TrainingReport):
+        for stage, peak in enumerate(np.reshape(outcome.peak_bytes, (probe.layout.pp, -1)).max(1)):
+            yield stage, peak, 0, 0
+    elif isinstance(outcome, RecordedRun):
+        if outcome.peak_allocated_gib:
+            yield stage, outcome.peak_allocated_gib * GIB, 0, 0
+        elif outcome.peak_reserved_gib:
+            yield stage, outcome.peak_reserved_gib * GIB / (1 + hardware.fragmentation), 0, _RESERVED_NOISE
+        else:
+            yield stage, usable, -1, _CAPACITY_NOISE
+
+
+def memory_rows(
+    groups: Sequence[tuple[RunGroup, Costs]], hardware: Hardware
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """X, y, bound and noise for `MemoryPredictor.fit`. The costs must have a column for every stage."""
+    rows = []
+    for group, costs in groups:
+        for parts, (probe, outcome) in zip(memory_parts(costs).swapaxes(0, 1), group.runs, strict=True):
+            for stage, *observed in _observations(probe, outcome, int(parts.sum(1).argmax()), hardware):
+                rows.append([*parts[stage], *observed])
+    table = np.reshape(rows, (-1, len(MemoryPredictor.PARTS) + 3))
+    return table[:, :-3], table[:, -3], table[:, -2], table[:, -1]

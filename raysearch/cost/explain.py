@@ -1,0 +1,60 @@
+"""One layout's time and memory, by what they are spent on."""
+
+import numpy as np
+
+from raysearch.cost.estimator import Estimator
+from raysearch.cost.memory import memory_parts, state_bytes
+from raysearch.cost.terms import CONTENTION, HOST, KERNEL, OPTIMIZER, STEP_HOST, link_terms
+from raysearch.job import GIB, Layout, Workload
+from raysearch.journal.result import Explained
+from raysearch.space.layouts import Layouts
+
+
+def explain(estimator: Estimator, workload: Workload, layout: Layout) -> Explained:
+    """The seconds add up to the predicted step time."""
+    costs = estimator.costs(workload, Layouts.of([layout]))
+    path = estimator.path(costs)
+    X = estimator.features(path, exact=True)
+    corrected = estimator.step_time.contributions(X)[0]
+    factor = corrected / np.maximum(X[0, : len(corrected)], 1e-300)
+    # While the host keeps ahead it costs nothing, so the device's terms are shown at their own length.
+    device_s = X[0, :HOST] @ path.weights[:HOST]
+    scale = corrected.sum() / estimator.step_time.uncorrected_total(X)[0]
+    factor[:HOST] = path.weights[:HOST] * scale
+    host_s = corrected[: HOST + 1].sum() - device_s * scale
+
+    own = path.slowest * costs.micro_batches.astype(float)
+    steady = path.pipeline_terms(own)[0] * factor
+    again = path.pipeline_terms(own, only_recompute=True)[0] * factor
+    end = path.step_end_terms()[0] * factor
+    seconds = {
+        "compute": (steady - again)[: KERNEL + 1].sum(),
+        "recompute": again[:HOST].sum(),
+        **{
+            f"{name} communication": (steady - again)[link_terms(name)].sum()
+            for name in ("tp", "cp", "ep", "pp")
+        },
+        "dp communication": end[link_terms("dp")].sum(),
+        "slowdown from overlap": (steady - again + end)[CONTENTION],
+        "bubble": device_s * scale - steady[:HOST].sum() - end[CONTENTION],
+        "optimizer": end[OPTIMIZER],
+        "host": host_s + end[STEP_HOST],
+    }
+
+    stage = int(estimator.peaks(costs)[0][:, 0].argmax())
+    state, activations, routed, *others = estimator.memory.contributions(memory_parts(costs)[stage])[0] / GIB
+    held = {name: float(size[stage, 0]) for name, size in state_bytes(costs).items()}
+    hardware, estimate = estimator.hardware, estimator.estimates(costs)[0]
+    memory_gib = {
+        **{name: state * size / sum(held.values()) for name, size in held.items()},
+        "activations and logits": activations + routed,
+        "temporaries": sum(others),
+        "allocator": estimate.peak_allocated_gib * hardware.fragmentation,
+        "runtime": hardware.runtime_gib,
+    }
+    return Explained(
+        layout=layout,
+        predicted=estimate,
+        seconds={name: max(float(value), 0) for name, value in seconds.items()},
+        memory_gib=memory_gib,
+    )

@@ -1,0 +1,1 @@
+"""Turns what users have (job files, model configs, run tables) into validated values."""

@@ -1,0 +1,63 @@
+"""A Hugging Face config.json, its folder or its hub name, as a Model."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from raysearch.errors import InputError
+from raysearch.inputs.families import FAMILIES, Config
+from raysearch.inputs.text import read_json, validated
+from raysearch.job import Model
+
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
+_FILE_SUFFIXES = (".json", ".yaml", ".yml", ".sh", ".csv")
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    name: str
+    model: Model
+    notes: tuple[str, ...] = ()
+
+
+def read_model(reference: str, base: Path = Path()) -> NamedModel:
+    """`base` is the folder against which a relative path is read."""
+    path = base / Path(reference).expanduser()
+    if path.is_dir():
+        path = path / "config.json"
+    name = path.resolve().parent.name if path.name == "config.json" else path.stem
+    # A mistyped path must not become a request to the hub.
+    on_hub = _HUB_NAME.fullmatch(reference) and not reference.endswith(_FILE_SUFFIXES)
+    if on_hub and not path.parent.exists():
+        path, name = _download(reference), reference.rpartition("/")[2]
+    config = Config(read_json(path), source=reference if on_hub else str(path))
+    family = config.fields.get("model_type")
+    if not isinstance(family, str):
+        raise InputError(f"{config.source} has no model_type, so it is not a Hugging Face model config")
+    if family not in FAMILIES:
+        kind = "is multimodal, which" if "vision_config" in config.fields else "is an architecture that"
+        raise InputError(
+            f"{config.source}: {family!r} {kind} raysearch does not model. It knows {', '.join(FAMILIES)}; "
+            "a job file can describe another decoder under `model:`."
+        )
+    model = validated(Model, FAMILIES[family](config), config.source)
+    if config.defaulted:
+        defaults = ", ".join(f"{key}={json.dumps(value)}" for key, value in config.defaulted.items())
+        config.notes.insert(
+            0, f"the config omits fields, so the {family} family's defaults are used: {defaults}"
+        )
+    return NamedModel(name, model, tuple(config.notes))
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    # The hub's errors share no base class: they come from it, from its HTTP client and from the system.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not a path here, and the Hugging Face hub did not give it: {reason}"
+        ) from error

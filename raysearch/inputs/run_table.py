@@ -1,0 +1,219 @@
+"""A table of past runs, one in each row. docs/run-tables.md lists the columns."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from raysearch.errors import InputError
+from raysearch.inputs.jobs import completed
+from raysearch.inputs.run_notes import not_modelled_in, settings_in
+from raysearch.inputs.sheet import CellError, Row, read_sheet
+from raysearch.inputs.text import M, nearest
+from raysearch.job import Experts, LatentAttention, Layout, Model, Stack, Workload
+from raysearch.journal.records import Failure, Outcome, RecordedRun
+from raysearch.space.rules import why_illegal
+
+_REQUIRED = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "vocab_size",
+    "seq_length",
+    "global_batch_size",
+)
+_REQUIRED += ("micro_batch_size",)
+_LAYOUT_SIZES = (
+    "tp",
+    "pp",
+    "vpp",
+    "cp",
+    "ep",
+    "etp",
+    "micro_batch_size",
+    "zero_stage",
+    "recompute_num_layers",
+)
+_LAYOUT_SIZES += ("first_stage_layers", "last_stage_layers")
+_MEASURED = ("step_time_s", "peak_allocated_gib", "peak_reserved_gib")
+_KNOWN = frozenset({*_REQUIRED, *_LAYOUT_SIZES, *_MEASURED, "run_id", "world_size", "dp", "device", "status"})
+_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+@dataclass(frozen=True)
+class TableRun:
+    row: Row
+    workload: Workload
+    layout: Layout
+    device: str | None
+    devices_per_node: int | None
+    memory_gib: float | None
+    not_modelled: tuple[str, ...]
+
+    def overridden(self, devices_per_node: int | None, memory_gib: float | None) -> "TableRun":
+        per_node = devices_per_node or self.devices_per_node
+        return replace(self, devices_per_node=per_node, memory_gib=memory_gib or self.memory_gib)
+
+    def outcome(self) -> Outcome | None:
+        """What was measured. None for a run that failed for an unknown reason."""
+        status = (self.row.text("status") or "ok").lower()
+        if status not in ("ok", "oom", "error", "timeout"):
+            raise CellError(f"{self.row.where('status')} is {status!r}, and not ok, oom, error or timeout")
+        if status != "ok":
+            return Failure(status="oom", cause="recorded in a run table") if status == "oom" else None
+        figures = {name: self.row.real(name) for name in _MEASURED}
+        for name, value in figures.items():
+            if value is not None and value <= 0:
+                raise CellError(f"{self.row.where(name)} is {value:g}, which is not positive")
+        return RecordedRun(**figures) if any(figures.values()) or self.row.text("status") else None
+
+
+def read_rows(path: Path) -> list[Row]:
+    rows = read_sheet(path, _KNOWN)
+    if not rows:
+        raise InputError(f"{path} has a header but no rows")
+    columns = rows[0].letters
+    for name in _REQUIRED if {"world_size", "dp"} & set(columns) else (*_REQUIRED, "world_size"):
+        if name not in columns:
+            hint = nearest(name, [column for column in columns if column not in _KNOWN])
+            raise InputError(f"{path} has no column {name}. {hint if hint.startswith('Did') else ''}".strip())
+    return rows
+
+
+def run_id(row: Row) -> str:
+    return row.cells.get("run_id") or f"row {row.number}"
+
+
+def parse_run(row: Row) -> TableRun:
+    """The run that a row describes, whatever was measured. Raises CellError with the reason if it has none."""
+    if row.surplus:
+        raise CellError(f"row {row.number} has more cells than the header. Is a separator inside a value?")
+    for name in _REQUIRED:
+        if row.text(name) is None:
+            raise CellError(f"{row.where(name)} is empty")
+    notes = row.text("notes") or ""
+    row = replace(row, cells=settings_in(notes) | {name: cell for name, cell in row.cells.items() if cell})
+    model = _model(row)
+    dtype = (row.text("dtype") or "bf16").lower()
+    workload = _built(
+        Workload,
+        row,
+        model=model,
+        dtype=_DTYPES.get(dtype, dtype),
+        stack=_stack(row, model),
+        **_wholes(row, "seq_length", "global_batch_size"),
+    )
+    per_node, memory_gib = row.whole("devices_per_node"), row.real("device_memory_gib")
+    for name, value in (("devices_per_node", per_node), ("device_memory_gib", memory_gib)):
+        if value is not None and not 0 < value < 2**24:
+            raise CellError(f"{row.where(name)} is {value:g}, which is out of range")
+    layout = _layout(row, workload)
+    return TableRun(row, workload, layout, row.text("device"), per_node, memory_gib, not_modelled_in(notes))
+
+
+def _wholes(row: Row, *names: str) -> dict[str, Any]:
+    return {name: row.whole(name) for name in names}
+
+
+def _word(row: Row, name: str) -> str | None:
+    text = row.text(name)
+    return text and _DTYPES.get(text.lower(), text.lower())
+
+
+def _built(kind: type[M], row: Row, **fields: Any) -> M:
+    try:
+        return kind.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        if kind is Experts:
+            name = {"count": "num_experts", "topk": "moe_topk", "ffn_hidden_size": "moe_ffn_hidden_size"}.get(
+                name, name
+            )
+        where = f"{row.where(name)} is {row.cells.get(name, '')[:40]!r}" if name else f"row {row.number}"
+        raise CellError(f"{where}: {reason}") from error
+
+
+def _model(row: Row) -> Model:
+    """An ungated model is taken to be GPT-style and a gated one Llama-style."""
+    gated, hidden = bool(row.switch("gated_mlp")), row.whole("hidden_size") or 0
+    ffn, head_dim = row.whole("ffn_hidden_size") or 4 * hidden, row.whole("head_dim")
+    experts = latent = None
+    if (row.whole("num_experts") or 0) > 1:
+        width = row.whole("moe_ffn_hidden_size") or ffn
+        experts = _built(
+            Experts,
+            row,
+            count=row.whole("num_experts"),
+            topk=row.whole("moe_topk") or 2,
+            ffn_hidden_size=width,
+            shared_ffn_hidden_size=row.whole("shared_ffn_hidden_size")
+            or width * (row.whole("shared_experts") or 0),
+            leading_dense_layers=row.whole("leading_dense_layers"),
+        )
+    if row.switch("latent_attention") or row.text("kv_lora_rank"):
+        # DeepSeek's sizes, where the row has none of its own.
+        sizes = {"q_lora_rank": 1536, "kv_lora_rank": 512, "rope_head_dim": 64, "v_head_dim": 128}
+        sizes |= {name: value or None for name, value in _wholes(row, *sizes).items() if value is not None}
+        latent, head_dim = _built(LatentAttention, row, **sizes), head_dim or 128
+    return _built(
+        Model,
+        row,
+        **_wholes(row, "num_layers", "hidden_size", "num_attention_heads", "vocab_size", "mtp_layers"),
+        ffn_hidden_size=ffn,
+        num_query_groups=None if latent else row.whole("num_query_groups"),
+        head_dim=head_dim,
+        activation="swiglu" if gated else "gelu",
+        norm="rms" if gated else "layer",
+        learned_positions=None if gated or latent else row.whole("seq_length") or None,
+        linear_bias=not gated,
+        tied_embeddings=row.switch("tied_embeddings"),
+        experts=experts,
+        latent_attention=latent,
+    )
+
+
+def _stack(row: Row, model: Model) -> Stack:
+    switches = ("flash_attention", "fused_kernels", "fused_cross_entropy", "dropout")
+    given = {name: row.switch(name) for name in (*switches, "overlap_grad_reduce", "overlap_param_gather")}
+    usual = {"fused_kernels": (row.text("device") or "").lower() != "cpu", "dropout": not model.gated}
+    fields = given | {name: value for name, value in usual.items() if given[name] is None}
+    return _built(
+        Stack, row, **fields, grad_dtype=_word(row, "grad_dtype"), routing_spread=row.real("routing_spread")
+    )
+
+
+def _layout(row: Row, workload: Workload) -> Layout:
+    fields = _wholes(row, *_LAYOUT_SIZES)
+    recompute = _word(row, "recompute") or "none"
+    if recompute != "full" or _word(row, "recompute_method") == "uniform":
+        fields["recompute_num_layers"] = None
+    for name in ("vpp", "etp", "recompute_num_layers"):
+        fields[name] = fields[name] or None
+    switches = {name: row.switch(name) for name in ("sequence_parallel", "tp_overlap", "fused_permute")}
+    x = _built(Layout, row, **fields, **switches, recompute=recompute, cp_method=_word(row, "cp_method"))
+    world, dp = row.whole("world_size"), row.whole("dp")
+    if world is None and dp is None:
+        raise CellError(f"{row.where('world_size')} is empty")
+    world = world or x.world_size * (dp or 0)
+    if not 0 < world <= 2**24 or world % x.world_size or dp not in (None, world // x.world_size):
+        raise CellError(
+            f"{row.where('world_size')} is {world}, which is not tp={x.tp} x pp={x.pp} x cp={x.cp} x "
+            f"{f'dp={dp}' if dp else 'a whole dp'}"
+        )
+    # Frameworks accept switches that do nothing.
+    sp = x.sequence_parallel and x.tp > 1
+    x = x.replace(
+        dp=world // x.world_size,
+        sequence_parallel=sp,
+        tp_overlap=x.tp_overlap and sp,
+        zero_stage=x.zero_stage * (world > x.tp * x.pp),
+        cp_method=x.cp_method if x.cp > 1 else None,
+        etp=x.etp if workload.model.experts and x.etp != x.tp else None,
+    )
+    layout = completed(x, workload, world)
+    if reason := why_illegal(workload, layout):
+        raise CellError(f"row {row.number}: {reason}")
+    return layout

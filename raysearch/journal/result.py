@@ -1,0 +1,114 @@
+"""The answer of `run` and `plan`, as result.json holds it."""
+
+from pathlib import Path
+from typing import Literal
+
+from raysearch.errors import RaysearchError
+from raysearch.job import Job, Layout, Value
+from raysearch.journal.records import FORMAT, Estimate, FailureStatus
+
+Source = Literal["preset", "measured"]
+
+
+class Crop(Value):
+    """What ran in place of a candidate that the cluster is too small for."""
+
+    kind: Literal["fewer_replicas", "one_rank"]
+    devices: int
+    predicted: Estimate
+    """For the crop itself, made before its run."""
+
+
+class Measured(Value):
+    status: Literal["ok"] | FailureStatus
+    step_time_s: float | None = None
+    """The median. With a crop, these figures are all the crop's."""
+    peak_allocated_gib: float | None = None
+    step_time_stdev_s: float | None = None
+    step_times_s: tuple[float, ...] = ()
+    peak_allocated_gib_by_rank: tuple[float, ...] = ()
+    loss: float | None = None
+    """Of the first step, which is the same for every layout."""
+    grad_norm: float | None = None
+    flops: int | None = None
+    """Executed in one step by all the ranks that ran."""
+    crop: Crop | None = None
+    cause: str | None = None
+    log: str | None = None
+
+
+class Candidate(Value):
+    layout: Layout
+    predicted: Estimate
+    """If the candidate was run, the prediction made before that."""
+    measured: Measured | None
+    args: tuple[str, ...]
+    expected_step_time_s: float | None
+    """What it is ranked by: a whole run's time, or else the latest prediction. Null if its run failed."""
+    tokens_per_s: float | None
+    mfu: float | None
+    ties_with_best: bool
+
+
+class Refused(Value):
+    layouts: int
+    example: str
+
+
+class SpaceSummary(Value):
+    legal: int
+    fitting: int
+    refused: tuple[Refused, ...]
+
+
+class Basis(Value):
+    """What the predictions rest on."""
+
+    operators: Source
+    node_links: Source
+    network_links: Source
+    timed_runs: int
+    memory_observations: int
+
+
+class Explained(Value):
+    layout: Layout
+    predicted: Estimate
+    seconds: dict[str, float]
+    """The predicted step time by what it is spent on."""
+    memory_gib: dict[str, float]
+    """The fullest stage's memory by what it holds."""
+
+
+class ClusterSize(Value):
+    devices: int
+    best: Candidate | None
+    device_hours_per_billion_tokens: float | None = None
+    refused: str | None = None
+
+
+class Result(Value):
+    format: int = FORMAT
+    job: Job
+    space: SpaceSummary
+    candidates: tuple[Candidate, ...]
+    basis: Basis
+    notes: tuple[str, ...] = ()
+    comparison: tuple[Explained, ...] = ()
+    sizes: tuple[ClusterSize, ...] = ()
+    work_dir: str | None = None
+
+    @property
+    def every_run_failed(self) -> bool:
+        statuses = [candidate.measured.status for candidate in self.candidates if candidate.measured]
+        return bool(statuses) and "ok" not in statuses
+
+    def write(self, work_dir: Path) -> None:
+        """Replace result.json in one step, so that it is never half written."""
+        scratch = work_dir / "result.json.part"
+        try:
+            work_dir.mkdir(parents=True, exist_ok=True)
+            scratch.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            scratch.replace(work_dir / "result.json")
+        except OSError as error:
+            raise RaysearchError(f"cannot write result.json in {work_dir}: {error.strerror}") from error

@@ -1,0 +1,194 @@
+"""Results as text."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from raysearch.journal.records import Estimate
+from raysearch.journal.result import Basis, Candidate, ClusterSize, Explained, Result
+
+_CROPS = {"fewer_replicas": "fewer replicas", "one_rank": "one rank"}
+_WIDTH_OFF_A_TERMINAL = 200
+
+
+def stdout_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OFF_A_TERMINAL
+    return console
+
+
+def printable(text: str) -> str:
+    """Users' text, without the control characters that a terminal would obey."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
+    """The first columns are text, and the others numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for number, header in enumerate(headers):
+        grid.add_column(Text(header), justify="left" if number < text_columns else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
+
+
+def figure(value: float) -> str:
+    """Three significant digits, never with an exponent."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1e-4 else f"{value:.6f}"
+
+
+def interval(estimate: Estimate) -> str:
+    ends = (estimate.step_time_s, estimate.step_time_low_s, estimate.step_time_high_s)
+    return "{} ({}-{})".format(*map(figure, ends))
+
+
+def _row(number: int, candidate: Candidate) -> list[str]:
+    run, memory = candidate.measured, figure(candidate.predicted.peak_allocated_gib)
+    measured = run.status if run else ""
+    if run and run.step_time_s and run.peak_allocated_gib:
+        measured = f"{figure(run.step_time_s)} ±{(run.step_time_stdev_s or 0) / run.step_time_s:.0%}"
+        memory += f" / {figure(run.peak_allocated_gib)}"
+    if run and run.crop:
+        measured += f" (crop: {_CROPS[run.crop.kind]})"
+    return [
+        "tie" if candidate.ties_with_best else str(number),
+        str(candidate.layout),
+        interval(candidate.predicted),
+        measured,
+        figure(candidate.tokens_per_s) if candidate.tokens_per_s else "",
+        f"{candidate.mfu:.1%}" if candidate.mfu else "",
+        memory,
+    ]
+
+
+def basis_sentence(basis: Basis, preset: str, crosses_nodes: bool = True) -> str:
+    parts = {"operators": basis.operators, "links in a node": basis.node_links}
+    if crosses_nodes:
+        parts["links between nodes"] = basis.network_links
+    sources = {"measured": "probes", "preset": f"the {preset} preset"}
+    groups = [(source, [name for name in parts if parts[name] == key]) for key, source in sources.items()]
+    rests = " and on ".join(f"{source} ({', '.join(names)})" for source, names in groups if names)
+    runs = f"corrected by {basis.timed_runs} whole run(s)" if basis.timed_runs else "with no whole run"
+    return f"Predictions rest on {rests}, {runs}."
+
+
+def _verdict(result: Result) -> str:
+    best, others = result.candidates[0], result.candidates[1:]
+    run = best.measured
+    if not best.expected_step_time_s:
+        return "Every candidate failed."
+    how = "predicted, not run" if not run else "checked on a crop" if run.crop else "measured"
+    text = f"Best: {best.layout}, {figure(best.expected_step_time_s)} s a step ({how})."
+    if ties := sum(other.ties_with_best for other in others):
+        text += f" It is a tie with {ties} other(s): the differences are inside the noise."
+    rivals = (other for other in others if other.expected_step_time_s and not other.ties_with_best)
+    if any((rival.expected_step_time_s or 0) < best.expected_step_time_s for rival in rivals):
+        text += " A layout that was not run may be faster: raise --validate."
+    return text
+
+
+def _comparison(pair: Sequence[Explained]) -> Table:
+    first, second = pair
+    rows = []
+    for unit, left, right in (
+        ("s", first.seconds, second.seconds),
+        ("GiB", first.memory_gib, second.memory_gib),
+    ):
+        parts = [(name, left[name], right[name]) for name in left if left[name] + right[name] > 1e-6]
+        for name, a, b in [*parts, ("total", sum(left.values()), sum(right.values()))]:
+            rows.append([f"{name}, {unit}", f"{a:.3f}", f"{b:.3f}", f"{b - a:+.3f}"])
+    rows.append(["fits", *("yes" if each.predicted.fits else "no" for each in pair), ""])
+    return table(["", str(first.layout), str(second.layout), "change"], rows)
+
+
+def _sizes(sizes: Sequence[ClusterSize]) -> Table:
+    rows = [
+        [str(size.devices), size.refused or "", "", "", ""]
+        if size.best is None
+        else [
+            str(size.devices),
+            str(size.best.layout),
+            interval(size.best.predicted),
+            figure(size.best.tokens_per_s or 0),
+            figure(size.device_hours_per_billion_tokens or 0),
+        ]
+        for size in sizes
+    ]
+    return table(["devices", "best layout", "step s (90%)", "tokens/s", "device-hours/1B tokens"], rows, 2)
+
+
+def show_result(console: Console, result: Result) -> None:
+    job, workload, hardware = result.job, result.job.workload, result.job.hardware
+
+    def say(text: str = "") -> None:
+        console.print(printable(text), soft_wrap=True)
+
+    say(
+        f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), {workload.dtype}, "
+        f"sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
+        f"{result.space.legal:,} legal layouts, {result.space.fitting:,} fit"
+    )
+    say()
+    headers = ["#", "layout", "predicted s (90%)", "measured s", "tokens/s", "MFU", "peak GiB"]
+    rows = [_row(number, candidate) for number, candidate in enumerate(result.candidates, 1)]
+    if any(candidate.measured for candidate in result.candidates):
+        headers[-1] += " predicted / measured"
+    else:
+        headers, *rows = ([*row[:3], *row[4:]] for row in [headers, *rows])
+    console.print(table(headers, rows, text_columns=2))
+    for extra in filter(
+        None, [result.comparison and _comparison(result.comparison), result.sizes and _sizes(result.sizes)]
+    ):
+        say()
+        console.print(extra)
+    say()
+    for candidate in result.candidates:
+        if (run := candidate.measured) and run.cause:
+            say(f"{candidate.layout} failed ({run.status}): {run.cause}. Log: {run.log}")
+    for note in result.notes:
+        say(f"Note: {note}")
+    say(basis_sentence(result.basis, hardware.name, job.devices > hardware.devices_per_node))
+    say(_verdict(result))
+    if result.candidates[0].expected_step_time_s:
+        say()
+        say("  " + shlex.join(result.candidates[0].args))
+    if result.work_dir:
+        say()
+        say(f"Results are in {result.work_dir}")
+
+
+def show_predictions(console: Console, predictions: Sequence[dict[str, Any]]) -> None:
+    rows = []
+    for row in predictions:
+        if "refused" in row:
+            rows.append([row["run_id"], f"refused: {row['refused']}", "", "", ""])
+        else:
+            estimate = Estimate(**{name: row[name] for name in Estimate.model_fields})
+            remark = "not modelled: " + ", ".join(row["not_modelled"]) if row["not_modelled"] else ""
+            fits = "yes" if estimate.fits else "no"
+            rows.append(
+                [row["run_id"], remark, interval(estimate), figure(estimate.peak_allocated_gib), fits]
+            )
+    console.print(table(["run", "", "step s (90%)", "peak GiB", "fits"], rows, text_columns=2))
+
+
+def show_inspection(console: Console, understood: dict[str, Any]) -> None:
+    def lines(fields: dict[str, Any], prefix: str = "") -> Iterable[list[str]]:
+        for name, value in fields.items():
+            if isinstance(value, dict):
+                yield from lines({key: part for key, part in value.items() if part}, f"{prefix}{name}.")
+            elif name != "notes":
+                yield [
+                    prefix + name,
+                    "not given" if value is None else f"{value:,}" if name == "parameters" else str(value),
+                ]
+
+    console.print(table(["field", "value"], lines(understood), text_columns=2))
+    for note in understood["notes"]:
+        console.print(printable(f"Note: {note}"), soft_wrap=True)

@@ -1,0 +1,1 @@
+"""What to measure, and the search that the predictors guide."""

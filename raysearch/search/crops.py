@@ -1,0 +1,89 @@
+"""Smaller training runs that stand in for the job: shallow ones to profile, narrow ones to validate."""
+
+import numpy as np
+
+from raysearch.cost.estimator import Estimator
+from raysearch.job import Job, Layout
+from raysearch.journal.records import TrainingProbe
+from raysearch.space.layouts import ALL_GATHER, ULYSSES, Layouts
+from raysearch.space.rules import why_illegal
+
+# Layers on each stage, with the micro-batch size: the two differ so that the fit can tell costs apart.
+_DEPTHS = ((1, 2), (2, 1))
+_MICRO_BATCHES_PER_STAGE = 2
+
+
+def _styles(best_first: Layouts, devices: int) -> list[Layout]:
+    """One layout of these devices for each way of communicating, in the degree that looks best."""
+    x, styles = best_first, [Layout(dp=devices)]
+    ways = (
+        (("tp",), (x.tp > 1) & (x.sequence_parallel == 0)),
+        (("tp", "sequence_parallel"), x.sequence_parallel == 1),
+        (("cp", "cp_method"), x.cp_method == ALL_GATHER),
+        (("cp", "cp_method"), x.cp_method == ULYSSES),
+        (("pp",), x.pp > 1),
+        (("ep",), x.ep > 1),
+    )
+    for (name, *switches), used in ways:
+        degrees = np.gcd(getattr(x, name), devices)
+        if (rows := np.flatnonzero(used & (degrees > 1))).size:
+            example, degree = x[int(rows[0])], int(degrees[rows[0]])
+            settings = {name: degree, **{switch: getattr(example, switch) for switch in switches}}
+            styles.append(Layout(dp=devices if name == "ep" else devices // degree).replace(**settings))
+    return styles
+
+
+def shallow_runs(
+    prior: Estimator, job: Job, best_first: Layouts, devices: int, memory_gib: float
+) -> list[TrainingProbe]:
+    """The model cropped to two depths, on every device of one node."""
+    probes = []
+    largest_batch = int(best_first.micro_batch_size.max())
+    for style in _styles(best_first, devices):
+        for number, (depth, batch) in enumerate(_DEPTHS):
+            layout = style.replace(
+                micro_batch_size=min(batch, largest_batch), zero_stage=number * (style.dp * style.cp > 1)
+            )
+            micro_batches = _MICRO_BATCHES_PER_STAGE * layout.pp
+            workload = job.workload.replace(
+                model=job.workload.model.cropped(depth * layout.pp),
+                global_batch_size=micro_batches * layout.dp * layout.micro_batch_size,
+            )
+            lean = layout.replace(
+                micro_batch_size=1, recompute="full", zero_stage=int(style.dp * style.cp > 1)
+            )
+            for choice in (layout, lean):
+                probe = TrainingProbe(workload=workload, layout=choice, devices_per_node=devices)
+                if not why_illegal(workload, choice) and _fits(prior, probe, memory_gib):
+                    probes.append(probe)
+                    break
+    return probes
+
+
+def _fits(estimator: Estimator, probe: TrainingProbe, memory_gib: float) -> bool:
+    return estimator.estimate_probe(probe.replace(memory_gib=memory_gib)).fits
+
+
+def largest_faithful_run(
+    estimator: Estimator, job: Job, layout: Layout, nodes: int, per_node: int, device_gib: float
+) -> TrainingProbe | None:
+    """The whole job if the cluster holds it, else fewer replicas, else its slowest stage's first rank.
+
+    Every rank of a crop does the work that it would do in the whole job. None if no device can hold that.
+    """
+    limit_gib = job.hardware.memory_gib if job.hardware.memory_gib < device_gib else None
+    whole = TrainingProbe(
+        workload=job.workload, layout=layout, devices_per_node=per_node, memory_gib=limit_gib
+    )
+    options, replica = [], layout.world_size // layout.dp
+    for dp in range(min(layout.dp, nodes * per_node // replica), 0, -1):
+        workload = job.workload.replace(global_batch_size=job.workload.global_batch_size // layout.dp * dp)
+        narrow = layout.replace(dp=dp, zero_stage=layout.zero_stage * (dp * layout.cp > 1))
+        if not why_illegal(workload, narrow):
+            # With fewer replicas ZeRO shards less, which may not fit.
+            options.append(whole.replace(workload=workload, layout=narrow))
+            break
+    costs = estimator.costs(job.workload, Layouts.of([layout]), all_stages=True)
+    stage = int(estimator.path(costs).slowest.argmax())
+    options.append(whole.replace(fake_rank=stage * (layout.world_size // layout.pp)))
+    return next((probe for probe in options if _fits(estimator, probe, limit_gib or device_gib)), None)

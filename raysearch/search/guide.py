@@ -1,0 +1,79 @@
+"""Decides which layout is worth a real run next, and learns from each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtr
+
+from raysearch.cost.estimator import Estimator
+from raysearch.cost.ranking import belief_after
+from raysearch.cost.refine import family, shortlist
+from raysearch.job import RECOMPUTE_MODES, Job, Layout
+from raysearch.journal.records import Measurement, TrainingProbe
+from raysearch.space.layouts import Layouts
+
+_CONSIDERED = 64
+STOP_BELOW = 0.1
+"""The search stops when no layout has this chance of beating the best run by more than the noise."""
+
+
+class Guide:
+    def __init__(
+        self, estimator: Estimator, job: Job, space: Layouts, evidence: Sequence[Measurement] = ()
+    ) -> None:
+        """`estimator` is fitted to `evidence`, in which earlier validations of this job count as done."""
+        self.estimator, self.job, self._space = estimator, job, space
+        self._evidence = list(evidence)
+        earlier = {m.proposal.layout: m for m in evidence if m.proposal and self._validates_this_job(m)}
+        self.runs = list(earlier.values())
+
+    def _validates_this_job(self, run: Measurement) -> bool:
+        job, proposal, probe = self.job, run.proposal, run.probe
+        assert proposal and isinstance(probe, TrainingProbe)
+        if not run.settled or proposal.workload != job.workload or proposal.hardware != job.hardware:
+            return False
+        row = Layouts.of([proposal.layout])
+        coded = {**vars(row), "etp": row.expert_tp}
+        allowed = all(
+            coded[name][0] in values or (name == "cp_method" and proposal.layout.cp == 1)
+            for name, values in job.fix.items()
+        )
+        return allowed and proposal.layout.world_size == job.devices
+
+    def observe(self, run: Measurement) -> None:
+        self.runs.append(run)
+        self._evidence.append(run)
+        self.estimator = self.estimator.refitted(self._evidence)
+
+    def best_layouts(self, count: int) -> list[Layout]:
+        return list(shortlist(self.estimator, self.job, self._space, count).layouts)
+
+    def propose(self, skip: Sequence[Layout] = ()) -> tuple[Layout, float] | None:
+        """The untried layout with the most expected gain, and the best chance that any has of winning."""
+        beliefs = [belief_after(self.estimator, run) for run in self.runs]
+        failed = {family(belief.layout) for belief in beliefs if not belief.step_time_s}
+        fitting = self.best_layouts(_CONSIDERED + len(beliefs) + len(skip))
+        workable = set(map(family, fitting)) - failed
+        done = {family(layout) for layout in [*skip, *(belief.layout for belief in beliefs)]}
+        open_layouts = [
+            x for x in fitting if family(x) not in done and not _recomputes_needlessly(x, workable)
+        ]
+        if not open_layouts:
+            return None
+        estimator = self.estimator
+        X = estimator.features(
+            estimator.path(estimator.costs(self.job.workload, Layouts.of(open_layouts))), True
+        )
+        log_s, sigma = np.log(estimator.step_time.predict(X)), estimator.step_time.predict_log_std(X)
+        times_s = [belief.step_time_s for belief in beliefs if belief.step_time_s]
+        if not times_s:
+            return open_layouts[int(log_s.argmin())], 1.0
+        z = (np.log(min(times_s)) - self.job.hardware.run_noise - log_s) / sigma
+        gain = sigma * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
+        return open_layouts[int(gain.argmax())], float(ndtr(z).max())
+
+
+def _recomputes_needlessly(layout: Layout, workable: set[Layout]) -> bool:
+    """The same layout with less recompute also fits, and cannot be slower."""
+    lighter = RECOMPUTE_MODES[: RECOMPUTE_MODES.index(layout.recompute)]
+    return any(family(layout).replace(recompute=mode) in workable for mode in lighter)

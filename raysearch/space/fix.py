@@ -1,0 +1,58 @@
+"""Reads the user's limits on the space, and layouts typed as `tp=2 pp=4`."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+
+from pydantic import ValidationError
+
+from raysearch.errors import InputError
+from raysearch.job import Layout
+from raysearch.space.layouts import Layouts
+
+_ALIASES = {"mbs": "micro_batch_size", "sp": "sequence_parallel", "zero": "zero_stage"}
+_STAGE_SIZES = ("first_stage_layers", "last_stage_layers")
+
+
+def dimension(name: str, allowed: Iterable[str] = Layout.model_fields) -> str:
+    key = name.strip().lower().replace("-", "_")
+    key, names = _ALIASES.get(key, key), list(allowed)
+    if key not in names:
+        nearest = difflib.get_close_matches(key, names, n=1, cutoff=0.5)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"They are: {', '.join(names)}."
+        raise InputError(f"{name!r} is not a dimension that can be set. {hint}")
+    return key
+
+
+def split_pair(text: str) -> tuple[str, str]:
+    name, equals, values = text.partition("=")
+    if not equals:
+        raise InputError(f"{text!r} should look like tp=2")
+    return name, values
+
+
+def _layout(values: Mapping[str, object]) -> Layout:
+    try:
+        return Layout.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        raise InputError(f"{first['loc'][0]}={first['input']}: {reason}") from error
+
+
+def read_fix(pairs: Iterable[tuple[str, str | list[str]]]) -> dict[str, tuple[int, ...]]:
+    """Dimensions with their allowed values, coded as in `Layouts`. A later pair replaces an earlier one."""
+    fix = {}
+    for name, values in pairs:
+        key = dimension(name, [field for field in Layout.model_fields if field not in _STAGE_SIZES])
+        words = values.split(",") if isinstance(values, str) else values
+        if not words:
+            raise InputError(f"fix gives no values for {key}")
+        coded = Layouts.of(_layout({key: word.strip().lower()}) for word in words)
+        fix[key] = tuple(sorted(set(getattr(coded, key).tolist())))
+    return fix
+
+
+def read_layout(text: str) -> Layout:
+    pairs = map(split_pair, re.split(r"[\s,]+", text.strip()))
+    return _layout({dimension(name): value.lower() for name, value in pairs})
