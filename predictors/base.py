@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import minimize
-from scipy.special import ndtri
+from scipy.special import stdtrit
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
 
-from predictors.likelihood import Floats, Likelihood
+from predictors.likelihood import DEGREES_OF_FREEDOM, Floats, Likelihood
 from predictors.residuals import Prior, Residuals
 
 P = TypeVar("P", bound="PhysicalRegressor")
@@ -23,12 +23,20 @@ def race(parts: Floats, first: slice, second: slice, sharpness: float) -> Floats
 
     The slower is a p-norm: at sharpness 1 the groups simply add, and a large one is their maximum.
     """
-    a, b = (parts[:, group].sum(1, keepdims=True) for group in (first, second))
-    total = np.maximum((a**sharpness + b**sharpness) ** (1 / sharpness), 1e-300)
-    scaled = parts.copy()
-    scaled[:, first] *= (a / total) ** (sharpness - 1)
-    scaled[:, second] *= (b / total) ** (sharpness - 1)
+    groups = np.zeros((3, parts.shape[1]))
+    groups[0, first] = groups[1, second] = 1
+    groups[2] = 1 - groups[0] - groups[1]
+    sums = groups[:2] @ parts.T
+    total = np.maximum((sums**sharpness).sum(0) ** (1 / sharpness), 1e-300)
+    factors = np.vstack([(sums / total) ** (sharpness - 1), np.ones_like(total)])
+    scaled: Floats = parts * (factors.T @ groups)
     return scaled
+
+
+def row_sums(table: Floats) -> Floats:
+    """Several times faster than `sum(1)` on a narrow table."""
+    sums: Floats = table @ np.ones(table.shape[1])
+    return sums
 
 
 class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -89,7 +97,7 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def _shares(self, parts: Floats, logs: Floats) -> tuple[Floats, Floats]:
         """The log prediction, and each part's share of it, which is also its gradient in `logs`."""
         combined = self._combine(parts * np.exp(logs))
-        total = np.maximum(combined.sum(1), 1e-300)
+        total = np.maximum(row_sums(combined), 1e-300)
         return np.log(total), combined / total[:, None]
 
     def _fit_multipliers(
@@ -138,8 +146,7 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: ArrayLike) -> Floats:
         """The median prediction, shape (n,)."""
-        total: Floats = self.contributions(X).sum(1)
-        return total
+        return row_sums(self.contributions(X))
 
     def predict_log_std(self, X: ArrayLike) -> Floats:
         """The standard deviation of the log of a new measurement, shape (n,)."""
@@ -147,8 +154,11 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return self._residuals.std(self._shares(self._parts(X), self._logs)[1], self._coordinates(X))
 
     def predict_interval(self, X: ArrayLike, coverage: float = 0.9) -> tuple[Floats, Floats]:
-        """Low and high ends of a central interval for a new measurement."""
-        middle, factor = self.predict(X), np.exp(ndtri(0.5 + coverage / 2) * self.predict_log_std(X))
+        """Low and high ends of a central interval for a new measurement, with the heavy tails of the fit."""
+        middle, factor = (
+            self.predict(X),
+            np.exp(stdtrit(DEGREES_OF_FREEDOM, 0.5 + coverage / 2) * self.predict_log_std(X)),
+        )
         return middle / factor, middle * factor
 
 

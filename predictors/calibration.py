@@ -30,7 +30,7 @@ class StepTimePredictor(PhysicalRegressor):
         host_column: int = 1,
         sharpness: float = 4.0,
         noise: float = 0.02,
-        wiggle: float = 0.04,
+        wiggle: float = 0.06,
     ) -> None:
         self.covariance = covariance
         self.host_column = host_column
@@ -39,7 +39,7 @@ class StepTimePredictor(PhysicalRegressor):
         self.wiggle = wiggle
 
     def _prior(self) -> Prior:
-        return Prior(np.asarray(self.covariance), noise=self.noise, wiggle=self.wiggle)
+        return Prior(np.asarray(self.covariance), noise=self.noise, wiggle=self.wiggle, length=1.5)
 
     def _parts(self, X: Floats) -> Floats:
         return X[:, : len(self.covariance)]

@@ -2,66 +2,74 @@
 
 import numpy as np
 
-from predictors.base import PhysicalRegressor, covariance
+from predictors.base import PhysicalRegressor, covariance, race
 from predictors.likelihood import Floats
 from predictors.residuals import Prior
 
-# Each doubling of a group, and each step beyond the node, adds this much of the smallest call's time.
-_LATENCY_PER_DOUBLING = 0.5
-_NETWORK_LATENCY = 1.0
+# Each doubling of a group, and leaving the node, add this much of the smallest call's time.
+_LATENCY_PER_DOUBLING = 0.4
+_NETWORK_LATENCY = 1.5
+_SHARPNESS = 2.0
 
 
 class CommunicationTimePredictor(PhysicalRegressor):
-    """Latency plus transfer, for one kind of collective.
+    """A latency floor that gives way to a transfer, which reaches full speed only when it is long.
 
-    X has the columns: bytes of the whole buffer; ranks in the group; how many of them share a node.
-    y is in seconds. The parts are latency, transfer inside nodes, and transfer between them.
+    X has the columns: the index of the kind in KINDS; bytes of the whole buffer; ranks in the group; how
+    many of them share a node. y is in seconds. The parts are latency, the ramp up to full speed, transfer
+    inside nodes, and transfer between them.
 
     Args:
-        kind: all_reduce, all_gather, reduce_scatter, all_to_all or send_recv.
         latency_s: time of the smallest call between two devices in a node.
         node_bytes_per_s: bandwidth expected from a device to the rest of its node.
         network_bytes_per_s: one device's share of its node's network bandwidth.
         mesh_size: devices in a node that is wired in pairs; 0 for a switch.
     """
 
+    KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
+
     def __init__(
         self,
-        kind: str = "all_reduce",
-        latency_s: float = 2e-5,
+        latency_s: float = 1e-5,
         node_bytes_per_s: float = 2e11,
         network_bytes_per_s: float = 2e10,
         mesh_size: int = 0,
     ) -> None:
-        self.kind = kind
         self.latency_s = latency_s
         self.node_bytes_per_s = node_bytes_per_s
         self.network_bytes_per_s = network_bytes_per_s
         self.mesh_size = mesh_size
 
     def _prior(self) -> Prior:
-        return Prior(covariance(shared=0.5, own=[1.0, 0.6, 0.6]), noise=0.08, wiggle=0.15)
+        return Prior(covariance(shared=0.2, own=[1.3, 1.0, 0.7, 0.7]), noise=0.06, wiggle=0.15)
 
     def _parts(self, X: Floats) -> Floats:
-        payload, size, local = X.T
-        nodes = size / local
-        node_rate = self.node_bytes_per_s
+        kind, payload, size, local = X.T
+        reduces, exchanges, sends = (
+            kind == self.KINDS.index(k) for k in ("all_reduce", "all_to_all", "send_recv")
+        )
+        nodes, passes = size / local, 1 + reduces
+        node_rate: float | Floats = self.node_bytes_per_s
         if self.mesh_size > 1:
-            node_rate = node_rate * np.clip((local - 1) / (self.mesh_size - 1), 1 / (self.mesh_size - 1), 1)
-        if self.kind == "send_recv":
-            inside, outside = payload * (nodes == 1), payload * (nodes > 1)
-        elif self.kind == "all_to_all":
-            inside, outside = payload * (local - 1) / size, payload * (size - local) / size
-        else:
-            # The members in a node split the ring's traffic among their shares of the network. The
-            # other groups in the node are using the rest.
-            passes = 2 if self.kind == "all_reduce" else 1
-            inside = passes * payload * (local - 1) / local
-            outside = passes * payload * (nodes - 1) / nodes / local
-        steps = 1 + _LATENCY_PER_DOUBLING * np.log2(np.maximum(size / 2, 1)) + _NETWORK_LATENCY * (nodes > 1)
-        latency = self.latency_s * steps * (size > 1)
-        return np.column_stack([latency, inside / node_rate, outside / self.network_bytes_per_s])
+            node_rate = node_rate * np.clip(local - 1, 1, self.mesh_size - 1) / (self.mesh_size - 1)
+        # In a ring, the members in a node split its traffic among their shares of the network. The other
+        # groups in the node are using the rest.
+        inside = np.where(sends, nodes == 1, passes * (local - 1) / np.where(exchanges, size, local))
+        outside = np.where(sends, nodes > 1, passes * (nodes - 1) / np.where(exchanges, nodes, size))
+        inside_s, outside_s = payload * inside / node_rate, payload * outside / self.network_bytes_per_s
+        steps = (
+            1
+            + _LATENCY_PER_DOUBLING * passes * np.log2(np.maximum(size / 2, 1))
+            + _NETWORK_LATENCY * (nodes > 1)
+        )
+        latency_s = self.latency_s * steps * (size > 1)
+        return np.stack([latency_s, np.sqrt(latency_s * (inside_s + outside_s)), inside_s, outside_s]).T
+
+    def _combine(self, parts: Floats) -> Floats:
+        return race(parts, slice(0, 1), slice(1, 4), _SHARPNESS)
 
     def _coordinates(self, X: Floats) -> Floats:
+        kind, payload, size, local = X.T
         # One doubling of the group matters as much as several of the message.
-        return np.log(np.maximum(X, 1)) * [1, 2, 2]
+        sizes = [np.log1p(payload), 2 * np.log(size), 2 * np.log(size / local)]
+        return np.column_stack([*sizes, kind[:, None] == np.arange(len(self.KINDS))])

@@ -8,9 +8,9 @@ from scipy.special import ndtr
 
 Floats = NDArray[np.float64]
 
-_DEGREES_OF_FREEDOM = 4.0
+DEGREES_OF_FREEDOM = 4.0
 _WRONG_BOUNDS = 0.01
-_OUTLIER_SIGMAS = 3.0
+_OUTLIER_SIGMAS = 4.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Likelihood:
 
     def loss(self, residual: Floats) -> tuple[float, Floats]:
         """The negative log likelihood, and its derivative in each residual."""
-        z, nu = residual / self.sigma, _DEGREES_OF_FREEDOM
+        z, nu = residual / self.sigma, DEGREES_OF_FREEDOM
         loss, slope = (nu + 1) / 2 * np.log1p(z**2 / nu), (nu + 1) * z / (nu + z**2)
         if self.bound.any():
             chance, hazard = self._bound_holds(z)

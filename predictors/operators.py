@@ -6,7 +6,9 @@ from predictors.base import PhysicalRegressor, covariance, race
 from predictors.likelihood import Floats
 from predictors.residuals import Prior
 
-_ROOFLINE_SHARPNESS = 2.0
+_ROOFLINE_SHARPNESS = 1.5
+# Shapes that leave the cores about equally idle err alike, and a few percent of idleness matter.
+_WASTE_WEIGHT = 16.0
 
 
 class OperatorTimePredictor(PhysicalRegressor):
@@ -37,4 +39,5 @@ class OperatorTimePredictor(PhysicalRegressor):
         return race(parts, slice(0, 2), slice(2, 3), _ROOFLINE_SHARPNESS)
 
     def _coordinates(self, X: Floats) -> Floats:
-        return np.log1p(np.column_stack([X[:, 2], X[:, 4:]]))
+        waste = np.minimum(_WASTE_WEIGHT * X[:, 1] / np.maximum(X[:, 0], 1), 4)
+        return np.column_stack([waste, np.log1p(X[:, 2]), np.log1p(X[:, 4:])])

@@ -67,7 +67,7 @@ class Residuals:
 
     def std(self, shares: Floats, coordinates: Floats) -> Floats:
         """Of the log of a new measurement."""
-        variance = ((shares @ self._covariance) * shares).sum(1) + self.wiggle**2
+        variance = np.einsum("ij,ij->i", shares @ self._covariance, shares) + self.wiggle**2
         if len(self._weights):
             if self._smooth:
                 cross = shares @ self._projection + self._smooth_kernel(coordinates)

@@ -1,6 +1,8 @@
-"""The command line: arguments in, text or JSON out. Each command imports only what it needs, to start fast."""
+"""The command line: arguments in, text or JSON out. A command imports only what it needs, to start fast."""
 
+import ctypes
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from raysearch.journal.result import Result
 
 _INTERRUPTED = 130
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 app = typer.Typer(
     help="Find the fastest parallel layout that fits, for Megatron-LM and MindSpeed.",
@@ -207,8 +210,17 @@ def _termination_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+def _suit_numpy() -> None:
+    """The scorer makes many short-lived arrays of a few MiB, and multiplies only narrow matrices."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 nothing fits or a run failed, 2 bad input, 130 interrupted."""
+    _suit_numpy()
     try:
         with _termination_interrupts():
             app(arguments, prog_name="raysearch")

@@ -24,7 +24,7 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
     answers: list[Result | RaysearchError] = []
     for job in jobs:
         try:
-            answers.append(rank(estimator, job, require_space(job), request.top))
+            answers.append(rank(estimator, require_space(job), request.top))
         except (InputError, NothingFitsError) as error:
             answers.append(error)
     result = next((answer for answer in answers if isinstance(answer, Result)), answers[-1])

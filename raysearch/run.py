@@ -10,7 +10,7 @@ if __name__ == "__main__":
 
 from raysearch.cluster.pool import find_pool
 from raysearch.cluster.start import ray_session
-from raysearch.cost.capacity import nothing_fits
+from raysearch.cost.capacity import leanest, nothing_fits
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import rank, with_comparison
 from raysearch.errors import InputError
@@ -44,19 +44,18 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
             space, compared = require_space(job), layouts_to_compare(request, job)
             past, skipped = read_measured(request.measured, job.hardware, device.setup)
             prior = Estimator(job.hardware, job.workload.dtype)
-            if prior.score(job.workload, space.layouts).peak_bytes.min() > 1.1 * job.hardware.usable_bytes():
-                raise nothing_fits(prior, job, space.layouts)
-            profiler.run(
-                choose_probes(prior, job, space.layouts, pool, device.memory_gib), prior, journal, progress
-            )
+            # Probes can correct the preset's memory by a little, and never by this much.
+            if leanest(prior, job)[1] > 1.25 * job.hardware.usable_bytes():
+                raise nothing_fits(prior, job)
+            profiler.run(choose_probes(prior, space, pool, device.memory_gib), prior, journal, progress)
 
         evidence = [*past, *journal.on(device.setup)]
-        guide = Guide(Estimator(job.hardware, job.workload.dtype, evidence), job, space.layouts, evidence)
+        guide = Guide(Estimator(job.hardware, job.workload.dtype, evidence), space, evidence)
         if not request.validations:
             guide.runs.clear()
         searcher = search(guide, request.validations, request.top, pool, device, journal, progress)
 
-        result = rank(guide.estimator, job, space, request.top, guide.runs, searcher.refined, work_dir)
+        result = rank(guide.estimator, space, request.top, guide.runs, searcher.refined, work_dir)
         notes += left_out + skipped + (() if request.hardware else guessed) + searcher.notes
         result = with_comparison(guide.estimator, result, compared).replace(notes=notes)
         result.write(work_dir)

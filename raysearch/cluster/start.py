@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 import tempfile
@@ -37,7 +38,7 @@ def loopback_variables(scratch_home: Path) -> dict[str, str]:
     """What keeps a Ray that is started with these variables from any outside request.
 
     Ray's head asks cloud metadata addresses which cloud it is on, even with usage statistics off, unless
-    its home directory holds a cluster file. Its token is written there too, and not among the user's files.
+    its home directory holds a cluster file.
     """
     (scratch_home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
@@ -97,7 +98,7 @@ def _join(address: str) -> None:
 def _start_embedded(home: Path) -> None:
     # Ray read the variable for this when it was imported.
     ray_constants.ENABLE_RAY_CLUSTER = False
-    with environment(loopback_variables(home)):
+    with environment({**loopback_variables(home), "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         ray.init(
             "local",
             include_dashboard=False,

@@ -61,7 +61,9 @@ class Block:
     peak_bytes: Num = 0
     """The most that is alive at once: what has been saved up to some point, and the temporaries there."""
     buffer_bytes: Num = 0
-    """Buffers that the framework keeps for good, shared by all blocks of the same kind."""
+    """The buffer for sequence-parallel gathers, which all blocks share and which is kept for good."""
+    placeholder_bytes: Num = 0
+    """Stand-in gradients that fused kernels keep for good, shared by all blocks of this kind."""
 
     def save(self, size_bytes: Num, routed: bool = False) -> None:
         self.saved_bytes = self.saved_bytes + size_bytes

@@ -2,35 +2,33 @@
 
 import math
 
-import numpy as np
-
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import NothingFitsError
-from raysearch.job import GIB, Job
-from raysearch.space.layouts import FULL, Layouts
-from raysearch.space.legal import divisors, legal_space
+from raysearch.job import GIB, Job, Layout
+from raysearch.space.layouts import FULL
+from raysearch.space.legal import Space, divisors
 
 _MOST_DEVICES = 2**17
 
 
-def _leanest(job: Job, devices: int) -> Layouts:
-    """The part of a space that holds its smallest layout: full recompute and one sequence at a time."""
+def leanest(estimator: Estimator, job: Job) -> tuple[Layout | None, float]:
+    """The legal layout that needs the least memory, and its upper bound in bytes."""
     lean = {
         "recompute": (FULL,),
-        "micro_batch_size": (1,),
         "vpp": (1,),
+        "micro_batch_size": (1,),
         "tp_overlap": (0,),
         "fused_permute": (0,),
     }
-    return legal_space(job.replace(devices=devices, fix=lean | job.fix)).layouts
+    layouts = Space(job.replace(fix=lean | job.fix)).layouts()
+    if not len(layouts):
+        return None, math.inf
+    peaks = estimator.peak_high_bytes(job.workload, layouts)
+    return layouts[int(peaks.argmin())], float(peaks.min())
 
 
 def _fits(estimator: Estimator, job: Job, devices: int) -> bool:
-    layouts = _leanest(job, devices)
-    return (
-        bool(len(layouts))
-        and estimator.peak_high_bytes(job.workload, layouts).min() <= job.hardware.usable_bytes()
-    )
+    return leanest(estimator, job.replace(devices=devices))[1] <= job.hardware.usable_bytes()
 
 
 def fewest_devices(estimator: Estimator, job: Job) -> int | None:
@@ -50,13 +48,12 @@ def fewest_devices(estimator: Estimator, job: Job) -> int | None:
     return next((n for n in counts if n > job.devices and _fits(estimator, job, n)), nodes * per_node)
 
 
-def nothing_fits(estimator: Estimator, job: Job, space: Layouts) -> NothingFitsError:
-    peaks, hardware = estimator.peak_high_bytes(job.workload, space), job.hardware
-    closest = int(np.argmin(peaks))
-    needed_gib = peaks[closest] / GIB * (1 + hardware.fragmentation) + hardware.runtime_gib
+def nothing_fits(estimator: Estimator, job: Job) -> NothingFitsError:
+    hardware, (closest, peak_bytes) = job.hardware, leanest(estimator, job)
+    needed_gib = peak_bytes / GIB * (1 + hardware.fragmentation) + hardware.runtime_gib
     devices = fewest_devices(estimator, job)
     remedy = f"It fits on {devices} devices." if devices else "More devices do not help."
     return NothingFitsError(
         f"no layout of {job.name} fits {job.devices} x {hardware.memory_gib:.3g} GiB. "
-        f"The closest ({space[closest]}) needs {needed_gib:.4g} GiB a device. {remedy}"
+        f"The closest ({closest}) needs {needed_gib:.4g} GiB a device. {remedy}"
     )

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from raysearch.cost.block import Block
 from raysearch.cost.stages import EMBEDDING, HEAD, Stages
-from raysearch.cost.terms import Floats
+from raysearch.cost.terms import LOSS, Floats
 from raysearch.cost.timing import Timing
 from raysearch.cost.work import BLOCK_DIMENSIONS, describe, stage_boundary, step_end, vocab_part
 from raysearch.job import Workload
@@ -27,6 +28,15 @@ class Shared:
 
     table: Floats
     row: Ints
+
+    def weighted_sums(self, weights: Floats) -> Floats:
+        """For each layout, its entries' terms times its weights. `weights` is (layouts, entries)."""
+        count, entries = weights.shape
+        columns = (self.row[:, None] * entries + np.arange(entries)).ravel()
+        table = self.table.reshape(-1, self.table.shape[-1])
+        picker = csr_array((weights.ravel(), columns, np.arange(count + 1) * entries), (count, len(table)))
+        sums: Floats = picker @ table
+        return sums
 
 
 class Costs:
@@ -76,7 +86,11 @@ class Costs:
     @cached_property
     def block_seconds(self) -> Shared:
         """A table of shape (rows, blocks, passes, terms)."""
-        return Shared(self._seconds(self.blocks, self._distinct), self._block_row)
+        table = self._seconds(self.blocks, self._distinct)
+        if not self.workload.model.mtp_layers:
+            head = table[:, HEAD]
+            head[..., LOSS], head[..., :LOSS] = head[..., :LOSS].sum(-1), 0
+        return Shared(table, self._block_row)
 
     @cached_property
     def _boundary(self) -> tuple[Block, Layouts, Ints]:

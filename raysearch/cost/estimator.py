@@ -13,7 +13,7 @@ from raysearch.cost.evidence import RunGroup, group_runs, memory_rows
 from raysearch.cost.memory import memory_parts
 from raysearch.cost.path import CriticalPath, sharpness
 from raysearch.cost.stages import distinct_stages, every_stage
-from raysearch.cost.terms import HOST, TERMS, Floats, prior_covariance
+from raysearch.cost.terms import HOST, PER_TOKEN, TERMS, Floats, prior_covariance
 from raysearch.cost.timing import Timing
 from raysearch.job import GIB, Hardware, Layout, Workload
 from raysearch.journal.records import Estimate, Measurement, TrainingProbe
@@ -103,13 +103,22 @@ class Estimator:
 
     def score(self, workload: Workload, layouts: Layouts) -> Scores:
         """Time and memory of any number of layouts, with a formula for the schedule."""
-        columns = []
+        columns = [[np.zeros(0)] * 4]
         for costs in self._in_batches(workload, layouts):
             path, (peak, high) = self.path(costs), self.peaks(costs)
             time_s = self.step_time.predict(self.features(path, exact=False))
             columns.append([time_s, path.balance, peak.max(0), high.max(0)])
         time_s, balance, peak, high = np.concatenate(columns, axis=1)
         return Scores(time_s, balance, peak, high, high <= self.hardware.usable_bytes())
+
+    def pipeline_bounds(self, workload: Workload, layouts: Layouts) -> Floats:
+        """Rows: the pipeline's time without the step's end; the part of that which a larger micro-batch
+        cannot shorten; and the balance. Several times cheaper than `score`."""
+        weights, columns = self.step_time.multipliers_, []
+        for costs in self._in_batches(workload, layouts):
+            whole, fixed = self.path(costs), CriticalPath(costs, weights * PER_TOKEN)
+            columns.append([whole.pipeline_s, fixed.pipeline_s, whole.balance])
+        return np.concatenate(columns, axis=1)
 
     def peak_high_bytes(self, workload: Workload, layouts: Layouts) -> Floats:
         """The upper bound of each layout's memory, without working out its time."""

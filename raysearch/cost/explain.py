@@ -4,7 +4,7 @@ import numpy as np
 
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.memory import memory_parts, state_bytes
-from raysearch.cost.terms import CONTENTION, HOST, KERNEL, OPTIMIZER, STEP_HOST, link_terms
+from raysearch.cost.terms import CONTENTION, HOST, LOSS, OPTIMIZER, STEP_HOST, link_terms
 from raysearch.job import GIB, Layout, Workload
 from raysearch.journal.result import Explained
 from raysearch.space.layouts import Layouts
@@ -28,7 +28,7 @@ def explain(estimator: Estimator, workload: Workload, layout: Layout) -> Explain
     again = path.pipeline_terms(own, only_recompute=True)[0] * factor
     end = path.step_end_terms()[0] * factor
     seconds = {
-        "compute": (steady - again)[: KERNEL + 1].sum(),
+        "compute": (steady - again)[: LOSS + 1].sum(),
         "recompute": again[:HOST].sum(),
         **{
             f"{name} communication": (steady - again)[link_terms(name)].sum()

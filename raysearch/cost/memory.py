@@ -31,6 +31,26 @@ def state_bytes(c: Costs) -> dict[str, Floats]:
     }
 
 
+def _buffer_bytes(c: Costs) -> Floats:
+    present = c.stages.blocks > 0
+    total: Floats = (present * c.per_block("buffer_bytes")).max(0)
+    # Transformer Engine keeps its stand-in gradients. MindSpeed's last only a moment.
+    if c.workload.stack.fused_kernels and c.hardware.device != "npu":
+        total += (present * c.per_block("placeholder_bytes")).sum(0)
+    return total
+
+
+def _main_gradient_bytes(c: Costs) -> Floats:
+    """The optimizer's fp32 copy of half-precision gradients, which lasts until the next step begins."""
+    return 4 * _owned_parameters(c) * (c.workload.grad_bytes < 4)
+
+
+def resident_bytes(c: Costs) -> Floats:
+    """All that is allocated between two steps, shape (columns, layouts)."""
+    state = sum(state_bytes(c).values()) + _main_gradient_bytes(c)
+    return state + _buffer_bytes(c) + c.hardware.workspace_mib * 2**20
+
+
 def memory_parts(c: Costs) -> Floats:
     """Bytes, shape (columns, layouts, parts), in the order of `MemoryPredictor.PARTS`."""
     x, stages, workload = c.layouts, c.stages, c.workload
@@ -62,10 +82,9 @@ def memory_parts(c: Costs) -> Floats:
     redone = np.where(recomputed == layers, layer_saved + hidden, 0)
     # Autograd holds a tied output layer's gradient until the embedding's is ready, and then adds them.
     tied = count[EMBEDDING] * count[HEAD] * model.tied_embeddings * c.embedding_parameters * e
-    # Clipping makes a copy of one gradient at a time. Half-precision gradients are all copied to fp32.
-    owned = _owned_parameters(c)
-    largest = np.minimum(((count > 0) * c.per_block("largest_parameter")).max(0), owned)
-    update = 4 * largest * (not stack.fused_kernels) + 4 * owned * (workload.grad_bytes < 4)
+    # Clipping makes a copy of one gradient at a time.
+    largest = np.minimum(((count > 0) * c.per_block("largest_parameter")).max(0), _owned_parameters(c))
+    update = 4 * largest * (not stack.fused_kernels) + _main_gradient_bytes(c)
 
     # Each moment: the activations, the part of them that is routed, and the temporaries.
     flying = in_flight * routed_per_layer
@@ -80,13 +99,7 @@ def memory_parts(c: Costs) -> Floats:
     for moment in moments:
         higher = moment[0] + moment[2] > worst[0] + worst[2]
         worst = [np.where(higher, new, old) for new, old in zip(moment, worst, strict=True)]
-    buffers = ((count > 0) * c.per_block("buffer_bytes")).max(0)
+    state = sum(state_bytes(c).values())
     workspace = np.full_like(activations, c.hardware.workspace_mib * 2**20)
-    parts = (
-        sum(state_bytes(c).values()),
-        worst[0] - worst[1],
-        worst[1],
-        worst[2] + transfers + buffers,
-        workspace,
-    )
-    return np.stack(parts, -1)
+    temporaries = worst[2] + transfers + _buffer_bytes(c)
+    return np.stack([state, worst[0] - worst[1], worst[1], temporaries, workspace], -1)

@@ -1,5 +1,6 @@
 """The physics of each kind of operator: FLOPs, bytes and kernels, from its shape."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -13,6 +14,10 @@ Num = Any
 """A number, or an array with one for each layout."""
 
 _TILE = 128
+# Rows, columns, and the cost of an element beside that in the largest tile.
+_TILES = ((256, 128, 1.0), (128, 256, 1.0), (128, 128, 1.15), (64, 64, 2.2))
+# Libraries win most of the waste back, by splitting the inner dimension and with tiles of other sizes.
+_WASTE_THAT_REMAINS = 0.125
 
 
 class Demand(NamedTuple):
@@ -32,16 +37,17 @@ class Operator:
     """Forward and backward, from the hardware, the bytes of an element, and the shape."""
 
 
-def _padded(hardware: Hardware, size: Num, tile: int = _TILE) -> Num:
-    return size if hardware.device == "cpu" else np.ceil(size / tile) * tile
-
-
 def _product(hardware: Hardware, e: int, m: Num, k: Num, n: Num, batch: Num = 1) -> Demand:
-    flops = 2.0 * batch * m * k * n
-    # Libraries pick smaller tiles for narrow outputs, and on average half of the last wave is empty.
-    outputs = batch * _padded(hardware, m, _TILE // 2) * _padded(hardware, n, _TILE // 2)
-    outputs = outputs + (hardware.cores - 1) * _TILE**2 / 2
-    return Demand(flops, 2.0 * outputs * k - flops, e * batch * (m * k + k * n + m * n))
+    flops, idle = 2.0 * batch * m * k * n, 0
+    if hardware.cores > 1:
+        # The output is cut into tiles, which run in waves of one to a core. The library takes the best cut.
+        waves = (
+            np.ceil(batch * np.ceil(m / rows) * np.ceil(n / columns) / hardware.cores)
+            * (rows * columns * cost)
+            for rows, columns, cost in _TILES
+        )
+        idle = _WASTE_THAT_REMAINS * (2.0 * hardware.cores * k * functools.reduce(np.minimum, waves) - flops)
+    return Demand(flops, idle, e * batch * (m * k + k * n + m * n))
 
 
 def _matmul(hardware: Hardware, e: int, batch: Num, m: Num, k: Num, n: Num) -> tuple[Demand, Demand]:
@@ -55,7 +61,7 @@ def _attention(
 ) -> tuple[Demand, Demand]:
     # The causal mask spares a triangle, except for the tiles on its edge.
     flops = 4.0 * batch * heads * width * queries * (keys - queries / 2)
-    edge = 4.0 * batch * heads * width * _padded(hardware, queries) * _TILE / 2
+    edge = 4.0 * batch * heads * width * queries * _TILE
     idle = edge + 4.0 * (hardware.cores - 1) / 2 * width * _TILE * (keys - queries / 2)
     moved = 2 * e * batch * width * (heads * queries + kv_heads * keys)
     return Demand(flops, idle, moved), Demand(2.5 * flops, 2.5 * idle, 3 * moved, 3)

@@ -38,6 +38,7 @@ class Parts:
         if in_matmul and self.stack.fused_kernels:
             # The matrix product itself adds to the buffer, which it must also read.
             self.block.stream(backward_bytes=elements * count * self.workload.grad_bytes)
+            self.block.placeholder_bytes = self.block.placeholder_bytes + elements * self.e
             return 0
         self.block.stream(backward_bytes=elements * (self.e + 2 * self.workload.grad_bytes), count=count)
         return elements * self.e

@@ -17,7 +17,7 @@ _LAUNCHES_PER_STEP = 100
 
 def sharpness(hardware: Hardware) -> float:
     """A CPU device is its own host, so the two times add. An accelerator runs beside its host."""
-    return 1.0 if hardware.device == "cpu" else 4.0
+    return 1.0 if hardware.device == "cpu" else 8.0
 
 
 class CriticalPath:
@@ -39,6 +39,11 @@ class CriticalPath:
         ratio: Floats = (stage_s * self.costs.stages.repeats).sum(0) / self.costs.layouts.pp / stage_s.max(0)
         return ratio
 
+    @property
+    def pipeline_s(self) -> Floats:
+        total: Floats = (self.visits(exact=False) * self.pass_s.sum(0)).sum(0)
+        return total
+
     def _pass_times(self, blocks: Floats, recomputed: Floats, boundaries: Num) -> Floats:
         c, power = self.costs, sharpness(self.costs.hardware)
         # Shapes (side, pass, block, 1, layouts) and (side, pass, 1, layouts); a side is device or host.
@@ -58,11 +63,10 @@ class CriticalPath:
         once = 0.0 if only_recompute else np.einsum("bcn,cn->nb", c.stages.blocks, visits)
         calls[..., BACKWARD] = once
         calls[..., FORWARD] = once + np.einsum("bcn,cn->nb", c.stages.recomputed, visits)
-        table = np.ascontiguousarray(c.block_seconds.table).reshape(-1, calls[0].size, len(TERMS))
-        terms: Floats = (calls.reshape(len(calls), 1, -1) @ table[c.block_seconds.row])[:, 0]
+        terms = c.block_seconds.weighted_sums(calls.reshape(len(calls), -1))
         if not only_recompute:
             crossings = visits.sum(0) * c.layouts.vpp
-            terms += c.boundary_seconds.table.sum(1)[c.boundary_seconds.row] * crossings[:, None]
+            terms += c.boundary_seconds.weighted_sums(np.stack([crossings, crossings], 1))
         return terms
 
     def visits(self, exact: bool) -> Floats:
@@ -119,10 +123,12 @@ class CriticalPath:
             terms[:, CONTENTION] += hidden[stage, each] * c.hardware.overlap_cost
 
         stage = worst((table[:, :, _UPDATE] @ self.weights).take(row, 1))
-        update = table[stage, row, _UPDATE]
+        update = table[:, :, _UPDATE]
         links = slice(link_terms("tp").start, CONTENTION)
-        terms[:, OPTIMIZER] = update[:, : links.start].sum(1)
-        terms[:, dp] += update[:, dp] + update[:, links].reshape(len(x), -1, dp.stop - dp.start).sum(1)
+        terms[:, OPTIMIZER] = update[..., : links.start].sum(-1)[stage, row]
+        # Its small collectives, whatever their group, count as data parallelism's.
+        small = update[..., links].reshape(*update.shape[:2], -1, dp.stop - dp.start).sum(2)
+        terms[:, dp] += (update[..., dp] + small)[stage, row]
         # Unfused, the optimizer visits each tensor with several kernels.
         launches = (
             c.per_stage("tensors")[stage, each] * (1 if stack.fused_kernels else 5) + _LAUNCHES_PER_STEP

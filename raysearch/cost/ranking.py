@@ -22,7 +22,7 @@ from raysearch.space.legal import Space
 _TIE_SIGMAS = 1.645
 _MEDIAN_ERROR = 1.253
 # The exact schedule can reorder layouts, so more are looked at than are shown.
-_SPARE_LAYOUTS = 20
+_SPARE_LAYOUTS = 10
 
 
 @dataclass(frozen=True)
@@ -131,18 +131,18 @@ def basis(estimator: Estimator) -> Basis:
 
 def rank(
     estimator: Estimator,
-    job: Job,
     space: Space,
     top: int,
     runs: Sequence[Measurement] = (),
     refined: Mapping[Layout, Layout] | None = None,
     work_dir: Path | None = None,
 ) -> Result:
-    """Candidates that ran well come first, then those only predicted, and last those whose run failed.
+    """The winner is the fastest that was seen to run, if any was. Every run is listed, the failed ones last.
 
     `refined` holds, by family, the layouts that Tune's trials have refined. Without it they are refined here.
     """
-    found = shortlist(estimator, job, space.layouts, top + len(runs) + _SPARE_LAYOUTS)
+    job = space.job
+    found = shortlist(estimator, space, top + len(runs) + _SPARE_LAYOUTS)
     tried = [belief_after(estimator, run) for run in runs]
     taken = {family(belief.layout) for belief in tried}
     layouts = [layout for layout in found.layouts if family(layout) not in taken]
@@ -159,15 +159,17 @@ def rank(
     failed = [belief for belief in tried if not belief.step_time_s]
     usable = [belief for belief in tried + predicted if belief.step_time_s]
     if not usable and not failed:
-        raise nothing_fits(estimator, job, space.layouts)
-    usable.sort(key=lambda belief: (belief.run is None, belief.step_time_s))
-    shown = usable[: max(top - len(failed), 1)] + failed
+        raise nothing_fits(estimator, job)
+    usable.sort(key=lambda belief: belief.step_time_s or 0)
+    ran, unrun = ([belief for belief in usable if bool(belief.run) == was] for was in (True, False))
+    listed = ran + unrun[: max(top - len(tried), not ran)]
+    shown = listed[:1] + sorted(listed[1:], key=lambda belief: belief.step_time_s or 0) + failed
     return Result(
         job=job,
         space=SpaceSummary(
-            legal=len(space.layouts),
+            legal=space.count,
             fitting=found.fitting,
-            refused=tuple(Refused(**dict(refusal)) for refusal in space.refusals),
+            refused=tuple(Refused(**vars(refusal)) for refusal in space.refusals),
         ),
         candidates=tuple(_candidates(estimator, job, shown, work_dir)),
         basis=basis(estimator),

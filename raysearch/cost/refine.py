@@ -3,18 +3,15 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from raysearch.cost.estimator import Estimator, Scores
-from raysearch.cost.terms import Floats
+from raysearch.cost.survey import least, survey
 from raysearch.job import Job, Layout
 from raysearch.journal.records import Estimate
 from raysearch.space.layouts import FULL, NO_RECOMPUTE, Ints, Layouts
+from raysearch.space.legal import Space
 from raysearch.space.stages import chunk_sizes, splits
 
-# Recompute is at most a quarter of a step, and other stage sizes can save some memory.
-_LEAST_TIME_WITHOUT_RECOMPUTE = 0.75
-_MEMORY_THAT_BALANCING_MAY_SAVE = 1.2
 _ROWS_TO_VARY = 400
 _SPLITS_FOR_MANY, _SPLITS_FOR_ONE = 10, 200
 _EXACT_VARIANTS = 4
@@ -33,24 +30,21 @@ def family(layout: Layout) -> Layout:
     return layout.replace(first_stage_layers=None, last_stage_layers=None, recompute_num_layers=None)
 
 
-def shortlist(estimator: Estimator, job: Job, space: Layouts, count: int) -> Shortlist:
-    """Score the whole space, and then vary the layouts that could be among the best."""
-    scores, usable = estimator.score(job.workload, space), job.hardware.usable_bytes()
-    hope_s = scores.step_time_s * scores.balance
-    hope_s = hope_s * np.where(space.recompute == FULL, _LEAST_TIME_WITHOUT_RECOMPUTE, 1)
-    nearly = (space.pp > 1) & (scores.peak_high_bytes < usable * _MEMORY_THAT_BALANCING_MAY_SAVE)
-    rows = np.union1d(
-        _least(scores.step_time_s, scores.fits, count), _least(hope_s, scores.fits | nearly, _ROWS_TO_VARY)
-    )
+def shortlist(estimator: Estimator, space: Space, count: int) -> Shortlist:
+    """Survey the whole space, and then vary the layouts that could be among the best."""
+    job, found = space.job, survey(estimator, space, max(count, _ROWS_TO_VARY))
+    scores, layouts = found.scores, found.layouts
+    fastest = least(np.where(scores.fits, scores.step_time_s, np.inf), count)
+    rows = np.union1d(fastest, least(found.hope_s, _ROWS_TO_VARY))
     if not len(rows):
-        return Shortlist(space.take(rows), 0)
-    variants, origin = _variants(estimator, job, space.take(rows), _SPLITS_FOR_MANY)
+        return Shortlist(layouts.take(rows), 0)
+    variants, origin = _variants(estimator, job, layouts.take(rows), _SPLITS_FOR_MANY)
     varied = estimator.score(job.workload, variants)
     order = _by_merit(variants, varied)
     order = order[varied.fits[order]]
     best = order[np.sort(np.unique(origin[order], return_index=True)[1])]
     rescued = (~scores.fits[rows[origin[best]]]).sum()
-    return Shortlist(variants.take(best[:count]), int(scores.fits.sum() + rescued))
+    return Shortlist(variants.take(best[:count]), found.fitting + int(rescued))
 
 
 def refine(estimator: Estimator, job: Job, layout: Layout) -> tuple[Layout, Estimate]:
@@ -61,11 +55,6 @@ def refine(estimator: Estimator, job: Job, layout: Layout) -> tuple[Layout, Esti
     return min(
         zip(finalists, estimates, strict=True), key=lambda pair: (not pair[1].fits, pair[1].step_time_s)
     )
-
-
-def _least(values: Floats, allowed: NDArray[np.bool_], count: int) -> Ints:
-    rows = np.flatnonzero(allowed)
-    return rows[np.argpartition(values[rows], count)[:count]] if len(rows) > count else rows
 
 
 def _by_merit(variants: Layouts, scores: Scores) -> Ints:

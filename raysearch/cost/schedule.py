@@ -1,5 +1,6 @@
 """Megatron's 1F1B and interleaved pipeline schedules, pass by pass."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from raysearch.cost.operators import Num
 from raysearch.cost.terms import Floats
 
-_MAX_PASSES = 20_000
+_MAX_PASSES = 4_000
 
 
 class Pass(NamedTuple):
@@ -40,7 +41,7 @@ def order(pp: int, vpp: int, micro_batches: int, stage: int) -> list[Pass]:
 
 def duration_s(forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int) -> float:
     """Time of the whole pipeline. The arrays hold each chunk's time, in the model's order."""
-    affordable = max(_MAX_PASSES // (2 * len(forward_s) * pp), 3) * pp
+    affordable = max(_MAX_PASSES // (2 * len(forward_s) * pp), 4) * pp
     if micro_batches <= affordable + pp:
         return _simulate(forward_s.tolist(), backward_s.tolist(), pp, micro_batches)
     # The steady state repeats every pp micro-batches, so a long step is extrapolated from two short ones.
@@ -50,23 +51,34 @@ def duration_s(forward_s: Floats, backward_s: Floats, pp: int, micro_batches: in
 
 
 def _simulate(forward_s: list[float], backward_s: list[float], pp: int, micro_batches: int) -> float:
-    chunks = len(forward_s)
-    queues = [order(pp, chunks // pp, micro_batches, stage)[::-1] for stage in range(pp)]
-    clock = [0.0] * pp
-    finished: dict[tuple[bool, int, int], float] = {}
+    seconds, clock, ends = forward_s + backward_s, [0.0] * pp, [0.0]
+    for stage, kind, source in _dependencies(pp, len(forward_s) // pp, micro_batches):
+        start, ready = clock[stage], ends[source]
+        clock[stage] = end = (start if start > ready else ready) + seconds[kind]
+        ends.append(end)
+    return max(clock)
+
+
+@lru_cache(maxsize=16)
+def _dependencies(pp: int, vpp: int, micro_batches: int) -> list[tuple[int, int, int]]:
+    """Every pass after all that it waits for: its stage, its index among the chunks' forward and then
+    backward times, and the position from 1 of the pass whose output it needs, or 0."""
+    chunks = pp * vpp
+    queues = [order(pp, vpp, micro_batches, stage)[::-1] for stage in range(pp)]
+    passes: list[tuple[int, int, int]] = []
+    position: dict[tuple[bool, int, int], int] = {}
     ready = list(range(pp))
     while ready:
         stage = ready.pop()
         queue = queues[stage]
         while queue:
             forward, micro_batch, local = queue[-1]
-            chunk = local * pp + stage
-            source = chunk - 1 if forward else chunk + 1
-            start = finished.get((forward, micro_batch, source)) if 0 <= source < chunks else 0.0
-            if start is None:
+            chunk, step = local * pp + stage, 1 if forward else -1
+            source = position.get((forward, micro_batch, chunk - step)) if 0 <= chunk - step < chunks else 0
+            if source is None:
                 break
             queue.pop()
-            clock[stage] = max(clock[stage], start) + (forward_s if forward else backward_s)[chunk]
-            finished[forward, micro_batch, chunk] = clock[stage]
-            ready.append((stage + (1 if forward else -1)) % pp)
-    return max(clock)
+            passes.append((stage, chunk if forward else chunks + chunk, source))
+            position[forward, micro_batch, chunk] = len(passes)
+            ready.append((stage + step) % pp)
+    return passes

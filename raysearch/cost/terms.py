@@ -8,15 +8,18 @@ Floats = NDArray[np.float64]
 _LINK_PARTS = ("latency", "node", "network")
 # First the device's terms during the pipeline, then the host's, then those that follow the pipeline.
 TERMS = (
-    *("matmul", "attention", "memory", "kernel"),
+    *("matmul", "attention", "memory", "kernel", "loss"),
     *(f"{purpose} {part}" for purpose in ("tp", "cp", "ep", "pp") for part in _LINK_PARTS),
     "contention",
     "host",
     *(f"dp {part}" for part in _LINK_PARTS),
     *("optimizer", "step host"),
 )
-MATMUL, ATTENTION, MEMORY, KERNEL = range(4)
+MATMUL, ATTENTION, MEMORY, KERNEL, LOSS = range(5)
 CONTENTION, HOST, OPTIMIZER, STEP_HOST = map(TERMS.index, ("contention", "host", "optimizer", "step host"))
+
+PER_TOKEN = np.array([not name.endswith(("kernel", "latency", "host")) for name in TERMS])
+"""The terms that a larger micro-batch does not spread over more tokens."""
 
 
 def link_terms(purpose: str) -> slice:
@@ -31,14 +34,16 @@ def prior_covariance(probed: set[str]) -> Floats:
         return from_probes if cause in probed else from_preset
 
     causes = [
-        (TERMS, spread("operators", 0.15, 0.06)),
-        (("matmul", "attention"), spread("operators", 0.15, 0.04)),
+        (TERMS, spread("operators", 0.08, 0.05)),
+        (("matmul", "attention", "loss"), spread("operators", 0.1, 0.04)),
         (("attention",), spread("operators", 0.3, 0.1)),
-        (("memory", "optimizer"), spread("operators", 0.35, 0.25)),
-        (("memory",), 0.2),
+        (("memory", "optimizer"), spread("operators", 0.2, 0.2)),
+        (("memory",), 0.15),
+        # Frameworks differ most in how they compute the logits and the loss.
+        (("loss",), spread("operators", 0.4, 0.1)),
         (("kernel",), spread("operators", 0.7, 0.3)),
         (("optimizer",), 0.3),
-        (("host", "step host"), 0.6),
+        (("host", "step host"), 0.45),
         (("step host",), 0.7),
         (("contention",), 0.6),
     ]

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import get_args
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from raysearch.cost.terms import (
 )
 from raysearch.job import DTYPE_BYTES, Hardware
 from raysearch.journal.records import (
-    CollectiveKind,
     CollectiveProbe,
     CollectiveTiming,
     Measurement,
@@ -33,6 +31,7 @@ from raysearch.journal.records import (
 )
 
 FORWARD, BACKWARD = range(2)
+_KINDS = CommunicationTimePredictor.KINDS
 _LAUNCHES_PER_COLLECTIVE = 3
 
 
@@ -44,28 +43,35 @@ def _columns(values: Sequence[Num], rows: int) -> Floats:
 
 
 class Timing:
-    """A predictor for each pass of each kind of operator, and for each kind of collective."""
+    """A predictor for each pass of each kind of operator, and one for the collectives."""
 
     def __init__(self, hardware: Hardware, measurements: Iterable[Measurement] = ()) -> None:
         self.hardware = hardware
         self._timings: dict[tuple[str, str], list[tuple[tuple[int, ...], OperatorTiming]]] = defaultdict(list)
         self._operators: dict[tuple[str, str, int], OperatorTimePredictor] = {}
-        calls = defaultdict(list)
+        calls = []
         for measurement in measurements:
             probe, outcome = measurement.probe, measurement.outcome
             if isinstance(probe, OperatorProbe) and isinstance(outcome, OperatorTiming):
                 self._timings[probe.op, probe.dtype].append((probe.shape, outcome))
             if isinstance(probe, CollectiveProbe) and isinstance(outcome, CollectiveTiming):
-                calls[probe.op].append(
-                    (probe.payload_bytes, probe.group_size, probe.per_node, outcome.time_s)
+                calls.append(
+                    (
+                        _KINDS.index(probe.op),
+                        probe.payload_bytes,
+                        probe.group_size,
+                        probe.per_node,
+                        outcome.time_s,
+                    )
                 )
-        self._collectives = {
-            kind: self._fit_collective(kind, np.reshape(calls[kind], (-1, 4)))
-            for kind in get_args(CollectiveKind)
-        }
-        self._links = {
-            "node" if size == local else "network" for rows in calls.values() for _, size, local, _ in rows
-        }
+        self._links = {"node" if size == local else "network" for _, _, size, local, _ in calls}
+        table = np.reshape(calls, (-1, 5))
+        self.collectives = CommunicationTimePredictor(
+            latency_s=hardware.collective_us * 1e-6,
+            node_bytes_per_s=hardware.intra_node_gb_per_s * 1e9 * hardware.link_efficiency,
+            network_bytes_per_s=hardware.inter_node_gb_per_s * 1e9 * hardware.network_efficiency,
+            mesh_size=hardware.devices_per_node if hardware.full_mesh else 0,
+        ).fit(table[:, :-1], table[:, -1])
 
     def probed(self, dtype: str) -> set[str]:
         """Which of operators, node and network rest on measurements."""
@@ -76,16 +82,6 @@ class Timing:
         probed = self._timings.get(("linear", dtype)) if self.hardware.device == "cpu" else None
         rates = (2 * math.prod(shape) / timing.forward_s for shape, timing in probed or ())
         return max(rates, default=self.hardware.peak_flops(dtype))
-
-    def _fit_collective(self, kind: str, rows: Floats) -> CommunicationTimePredictor:
-        hardware = self.hardware
-        return CommunicationTimePredictor(
-            kind,
-            latency_s=hardware.collective_us * 1e-6,
-            node_bytes_per_s=hardware.intra_node_gb_per_s * 1e9 * hardware.link_efficiency,
-            network_bytes_per_s=hardware.inter_node_gb_per_s * 1e9 * hardware.link_efficiency,
-            mesh_size=hardware.devices_per_node if hardware.full_mesh else 0,
-        ).fit(rows[:, :3], rows[:, 3])
 
     def features(self, kind: str, dtype: str, shapes: Floats) -> list[Floats]:
         """The predictor's X for each pass, from shapes of one kind, one in each row."""
@@ -109,9 +105,6 @@ class Timing:
                 kernel_s=hardware.kernel_us * 1e-6,
             ).fit(self.features(kind, dtype, table[:, :-1])[direction], table[:, -1])
         return self._operators[kind, dtype, direction]
-
-    def collective(self, kind: str) -> CommunicationTimePredictor:
-        return self._collectives[kind]
 
     def of(self, blocks: Sequence[Block], dtype: str, world_size: Num, devices_per_node: int) -> Floats:
         """Seconds, shape (layouts, blocks, passes, terms). `world_size` has one entry for each layout."""
@@ -149,30 +142,34 @@ class Timing:
         self, seconds: Floats, blocks: Sequence[Block], dtype: str, world_size: Num, devices_per_node: int
     ) -> None:
         hardware, count = self.hardware, seconds.shape[-1]
-        flops_per_s = hardware.peak_flops(dtype) * hardware.compute_efficiency
-        by_kind = defaultdict(list)
-        for index, block in enumerate(blocks):
-            for call in block.collectives:
-                by_kind[call.kind].append((index, call))
-        for kind, entries in by_kind.items():
-            fields = [
-                (c.payload_bytes, c.group.size, c.group.stride, c.forward, c.backward, c.beside_flops)
-                for _, c in entries
-            ]
-            payload, size, stride, forward, backward, beside = (
-                _columns(values, count).T for values in zip(*fields, strict=True)
-            )
-            ranks, local = placement(kind, size, stride, world_size, devices_per_node)
-            X = np.stack([payload.ravel(), ranks.ravel(), local.ravel()], 1)
-            parts = self._collectives[kind].contributions(X).T.reshape(3, len(entries), count)
-            total = parts.sum(0)
-            # On a CPU the same core does both, so nothing is hidden.
-            hidden = np.minimum(total, beside / flops_per_s) * (hardware.overlap_cost < 1)
-            exposed = parts * (1 - hidden / np.maximum(total, 1e-300))
-            for during, calls in ((FORWARD, forward), (BACKWARD, backward)):
-                weighted, contention = exposed * calls, hidden * calls * hardware.overlap_cost
-                for i, (index, call) in enumerate(entries):
-                    terms = seconds[index, during]
-                    terms[link_terms(call.group.purpose)] += weighted[:, i]
-                    terms[CONTENTION] += contention[i]
-                    terms[HOST] += calls[i] * _LAUNCHES_PER_COLLECTIVE
+        entries = [(index, call) for index, block in enumerate(blocks) for call in block.collectives]
+        fields = (
+            (_KINDS.index(c.kind), c.payload_bytes, *c.group[1:], c.forward, c.backward, c.beside_flops)
+            for _, c in entries
+        )
+        kind, payload, size, stride, forward, backward, beside = (
+            _columns(values, count).T for values in zip(*fields, strict=True)
+        )
+        # Most calls exist in only some layouts.
+        entry, row = np.nonzero(forward + backward)
+        kind, payload, size, stride, forward, backward, beside = (
+            values[entry, row] for values in (kind, payload, size, stride, forward, backward, beside)
+        )
+        pairwise = kind == _KINDS.index("send_recv")
+        ranks, local = placement(pairwise, size, stride, world_size[row], devices_per_node)
+        latency, ramp, *transfers = self.collectives.contributions(
+            np.stack([kind, payload, ranks, local]).T
+        ).T
+        total = latency + ramp + sum(transfers)
+        # On a CPU the same core does both, so nothing is hidden.
+        window = beside / (hardware.peak_flops(dtype) * hardware.compute_efficiency)
+        hidden = np.minimum(total, window) * (hardware.overlap_cost < 1)
+        exposed = 1 - hidden / total
+        block = np.array([index for index, _ in entries])[entry]
+        first = np.array([link_terms(call.group.purpose).start for _, call in entries])[entry]
+        shares = [(first + i, part * exposed) for i, part in enumerate([latency + ramp, *transfers])]
+        shares += [(CONTENTION, hidden * hardware.overlap_cost), (HOST, _LAUNCHES_PER_COLLECTIVE)]
+        for during, calls in ((FORWARD, forward), (BACKWARD, backward)):
+            cell = (block * 2 + during) * len(TERMS) * count + row
+            for term, each in shares:
+                np.add.at(seconds.reshape(-1), cell + term * count, each * calls)

@@ -4,7 +4,7 @@ import re
 
 # A pattern, the column that it stands for, and the value. Spaces and underscores match hyphens.
 _SETTINGS = (
-    (r"fused-cross-entropy|cross-entropy-loss-fusion", "fused_cross_entropy", "true"),
+    (r"fused-cross-entropy|cross-entropy-fusion-impl[=-]te", "fused_cross_entropy", "true"),
     (r"(fp32|bf16|fp16)-grads", "grad_dtype", r"\1"),
     (r"overlap-grad-reduce", "overlap_grad_reduce", "true"),
     (r"overlap-param-gather", "overlap_param_gather", "true"),

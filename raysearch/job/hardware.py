@@ -35,15 +35,17 @@ class Hardware(Value):
     """The part of peak FLOP/s that a large matrix product reaches."""
     attention_efficiency: Positive = Field(0.55, le=1)
     """The part of peak FLOP/s that flash attention reaches on long sequences."""
-    memory_efficiency: Positive = Field(0.7, le=1)
+    memory_efficiency: Positive = Field(0.8, le=1)
     """The part of peak memory bandwidth that a simple kernel reaches."""
-    link_efficiency: Positive = Field(0.7, le=1)
-    """The part of peak link bandwidth that a large collective reaches."""
+    link_efficiency: Positive = Field(0.8, le=1)
+    """The part of a node's peak link bandwidth that a large collective reaches."""
+    network_efficiency: Positive = Field(0.6, le=1)
+    """The same between nodes, while all the devices are sending."""
     kernel_us: Positive = 3.0
     """Device time of the smallest kernel."""
-    launch_us: Positive = 20.0
+    launch_us: Positive = 35.0
     """Host time for each kernel, with the framework's Python around it."""
-    collective_us: Positive = 20.0
+    collective_us: Positive = 10.0
     """Time of the smallest collective between two devices in a node."""
     overlap_cost: float = Field(0.3, ge=0, le=1)
     """The part of a hidden collective's time that the computation beside it loses."""

@@ -4,23 +4,50 @@ from types import MappingProxyType
 
 from raysearch.job.hardware import DeviceKind, Hardware
 
+_A100 = Hardware(
+    name="a100",
+    device="cuda",
+    devices_per_node=8,
+    cores=108,
+    memory_gib=79.2,
+    half_tflops=312,
+    fp32_tflops=19.5,
+    memory_gb_per_s=2039,
+    intra_node_gb_per_s=300,
+    inter_node_gb_per_s=25,
+    compute_efficiency=0.82,
+    attention_efficiency=0.5,
+    link_efficiency=0.85,
+    kernel_us=4,
+)
 
-def _gpu(
-    name: str, sms: int, gib: float, half: float, fp32: float, hbm: float, nvlink: float, nic: float
-) -> Hardware:
-    return Hardware(
-        name=name,
-        device="cuda",
-        devices_per_node=8,
-        cores=sms,
-        memory_gib=gib,
-        half_tflops=half,
-        fp32_tflops=fp32,
-        memory_gb_per_s=hbm,
-        intra_node_gb_per_s=nvlink,
-        inter_node_gb_per_s=nic,
-    )
+_H100 = _A100.replace(
+    name="h100",
+    cores=132,
+    half_tflops=989,
+    fp32_tflops=67,
+    memory_gb_per_s=3350,
+    intra_node_gb_per_s=450,
+    inter_node_gb_per_s=50,
+    compute_efficiency=0.72,
+    kernel_us=3,
+    collective_us=7,
+)
 
+_H200 = _H100.replace(name="h200", memory_gib=139.8, memory_gb_per_s=4800)
+
+_B200 = _H100.replace(
+    name="b200",
+    cores=148,
+    memory_gib=178.3,
+    half_tflops=2250,
+    fp32_tflops=75,
+    memory_gb_per_s=8000,
+    intra_node_gb_per_s=900,
+    compute_efficiency=0.47,
+    attention_efficiency=0.4,
+    link_efficiency=0.7,
+)
 
 _CPU = Hardware(
     name="cpu",
@@ -32,6 +59,7 @@ _CPU = Hardware(
     memory_gb_per_s=20,
     intra_node_gb_per_s=2,
     inter_node_gb_per_s=0.5,
+    link_efficiency=0.7,
     kernel_us=10,
     launch_us=10,
     collective_us=1000,
@@ -53,9 +81,11 @@ _ASCEND_910B = Hardware(
     intra_node_gb_per_s=196,
     inter_node_gb_per_s=25,
     full_mesh=True,
+    workspace_mib=10,
     cores=24,
     memory_efficiency=0.6,
-    launch_us=25,
+    link_efficiency=0.7,
+    launch_us=45,
     collective_us=50,
 )
 
@@ -67,23 +97,12 @@ _ASCEND_910C = _ASCEND_910B.replace(
     fp32_tflops=88,
     inter_node_gb_per_s=24.5,
     full_mesh=False,
+    link_efficiency=0.9,
 )
 
 PRESETS = MappingProxyType(
-    {
-        hardware.name: hardware
-        for hardware in (
-            _CPU,
-            _gpu("a100", sms=108, gib=79.2, half=312, fp32=19.5, hbm=2039, nvlink=300, nic=25),
-            _gpu("h100", sms=132, gib=79.2, half=989, fp32=67, hbm=3350, nvlink=450, nic=50),
-            _gpu("h200", sms=132, gib=139.8, half=989, fp32=67, hbm=4800, nvlink=450, nic=50),
-            _gpu("b200", sms=148, gib=178.3, half=2250, fp32=75, hbm=8000, nvlink=900, nic=50),
-            _ASCEND_910B,
-            _ASCEND_910C,
-        )
-    }
+    {each.name: each for each in (_CPU, _A100, _H100, _H200, _B200, _ASCEND_910B, _ASCEND_910C)}
 )
-
 
 # What a device's name holds, and its preset. The first that matches counts.
 _MARKS = (

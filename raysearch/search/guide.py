@@ -8,9 +8,10 @@ from scipy.special import ndtr
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import belief_after
 from raysearch.cost.refine import family, shortlist
-from raysearch.job import RECOMPUTE_MODES, Job, Layout
+from raysearch.job import RECOMPUTE_MODES, Layout
 from raysearch.journal.records import Measurement, TrainingProbe
 from raysearch.space.layouts import Layouts
+from raysearch.space.legal import Space
 
 _CONSIDERED = 64
 STOP_BELOW = 0.1
@@ -18,11 +19,9 @@ STOP_BELOW = 0.1
 
 
 class Guide:
-    def __init__(
-        self, estimator: Estimator, job: Job, space: Layouts, evidence: Sequence[Measurement] = ()
-    ) -> None:
+    def __init__(self, estimator: Estimator, space: Space, evidence: Sequence[Measurement] = ()) -> None:
         """`estimator` is fitted to `evidence`, in which earlier validations of this job count as done."""
-        self.estimator, self.job, self._space = estimator, job, space
+        self.estimator, self.job, self._space = estimator, space.job, space
         self._evidence = list(evidence)
         earlier = {m.proposal.layout: m for m in evidence if m.proposal and self._validates_this_job(m)}
         self.runs = list(earlier.values())
@@ -46,7 +45,7 @@ class Guide:
         self.estimator = self.estimator.refitted(self._evidence)
 
     def best_layouts(self, count: int) -> list[Layout]:
-        return list(shortlist(self.estimator, self.job, self._space, count).layouts)
+        return list(shortlist(self.estimator, self._space, count).layouts)
 
     def propose(self, skip: Sequence[Layout] = ()) -> tuple[Layout, float] | None:
         """The untried layout with the most expected gain, and the best chance that any has of winning."""

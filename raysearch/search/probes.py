@@ -11,12 +11,14 @@ from raysearch.cost.block import Block
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.links import placement
 from raysearch.cost.operators import OPERATORS
+from raysearch.cost.survey import least, survey
 from raysearch.cost.terms import Floats
 from raysearch.cost.timing import Timing
 from raysearch.job import GIB, Job
 from raysearch.journal.records import CollectiveKind, CollectiveProbe, OperatorProbe, Probe, TrainingProbe
 from raysearch.search.crops import shallow_runs
 from raysearch.space.layouts import Layouts
+from raysearch.space.legal import Space
 
 _SHAPES = defaultdict(lambda: 5, linear=36, attention=10, stream=8)
 _GROUPS_PER_LINK = 3
@@ -25,7 +27,7 @@ _LONGEST_OPERATOR_S = 0.4
 _LARGEST_PAYLOAD_BYTES = {"cpu": 2**26, "cuda": 2**29, "npu": 2**29}
 # A probe's tensors may take this part of a device's memory.
 _MEMORY_PART = 0.2
-_MOST_LAYOUTS = 20_000
+_MOST_LAYOUTS = 5_000
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,12 @@ class Probes:
         return iter([*self.operators, *self.collectives, *self.crops])
 
 
-def choose_probes(prior: Estimator, job: Job, space: Layouts, pool: Pool, device_gib: float) -> Probes:
-    """Probes that cover the layouts which may fit, cut down to what the pool can run."""
-    scores = prior.score(job.workload, space)
-    hopeful = np.flatnonzero(scores.peak_bytes < 1.2 * job.hardware.usable_bytes())
-    layouts = space.take(hopeful[np.argsort(scores.step_time_s[hopeful], kind="stable")[:_MOST_LAYOUTS]])
+def choose_probes(prior: Estimator, space: Space, pool: Pool, device_gib: float) -> Probes:
+    """Probes that cover the layouts which may fit and be fast, cut down to what the pool can run."""
+    job, found = space.job, survey(prior, space, _MOST_LAYOUTS)
+    hopeful = found.scores.peak_bytes <= max(1.2 * job.hardware.usable_bytes(), found.scores.peak_bytes.min())
+    rows = least(np.where(hopeful, found.scores.step_time_s, np.inf), _MOST_LAYOUTS)
+    layouts = found.layouts.take(rows[np.argsort(found.scores.step_time_s[rows], kind="stable")])
     crops = shallow_runs(prior, job, layouts, pool.per_node, min(device_gib, job.hardware.memory_gib))
     work = prior.costs(job.workload, layouts).all_work()
     for crop in crops:
@@ -112,7 +115,9 @@ def _collectives(
     payloads = defaultdict(lambda: defaultdict(list))
     for block, x in work:
         for call in block.collectives:
-            size, local = placement(call.kind, *call.group[1:], x.world_size, job.hardware.devices_per_node)
+            size, local = placement(
+                call.kind == "send_recv", *call.group[1:], x.world_size, job.hardware.devices_per_node
+            )
             rows = _rows(call.forward + call.backward, call.payload_bytes, size, local)
             for _, payload, size, local in np.unique(rows[(rows > 0).all(1)], axis=0):
                 nodes, local = min(int(size // local), pool.nodes), min(int(local), pool.per_node)

@@ -1,6 +1,6 @@
 """Many layouts as columns of integers, so that NumPy can judge and score them all at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any
@@ -48,6 +48,10 @@ class Layouts:
         ]
         return cls(*(np.array([row[f.name] or 0 for row in rows], dtype=np.int64) for f in fields(cls)))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Layouts"]) -> "Layouts":
+        return cls(*(np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)))
+
     def __len__(self) -> int:
         return len(self.tp)
 
@@ -61,6 +65,8 @@ class Layouts:
 
     def take(self, rows: Any) -> "Layouts":
         """The rows that a mask, a slice or an index array selects."""
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
         return Layouts(**{name: column[rows] for name, column in vars(self).items()})
 
     def times(self, **columns: Any) -> "Layouts":
@@ -71,12 +77,13 @@ class Layouts:
 
     def distinct(self, *names: str) -> tuple[Ints, Ints]:
         """The first row of each combination of these columns, and every row's place among those."""
-        key = np.zeros(len(self), np.int64)
+        key, span = np.zeros(len(self), np.int64), 1
         for name in names:
             column = getattr(self, name)
-            if key.max(initial=0) > 2**36:
-                key = np.unique(key, return_inverse=True)[1]
-            key = key * (column.max(initial=0) + 1) + column
+            size = int(column.max(initial=0)) + 1
+            if span * size > 2**62:
+                key, span = np.unique(key, return_inverse=True)[1], len(self)
+            key, span = key * size + column, span * size
         _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
         return first, inverse
 

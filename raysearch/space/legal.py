@@ -1,31 +1,33 @@
 """Every legal layout of a job, and why the others are refused."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raysearch.errors import InputError
-from raysearch.job import Job, Layout, Value
-from raysearch.space.layouts import ALL_GATHER, RING, ULYSSES, Layouts
+from raysearch.job import Job, Layout
+from raysearch.space.layouts import ALL_GATHER, RING, ULYSSES, Ints, Layouts
 from raysearch.space.rules import RULES
 from raysearch.space.stages import with_even_stages
 
-MAX_LAYOUTS = 20_000_000
+MAX_ROWS = 4_000_000
+RECOMPUTE = ("recompute", "recompute_num_layers")
+SWITCHES = ("tp_overlap", "fused_permute")
+"""They change no layout's memory."""
+_DETAILS = ("micro_batch_size", *RECOMPUTE, *SWITCHES)
+# All that the rules for the details read of an outline.
+_READ_BY_DETAILS = ("dp", "pp", "vpp", "sequence_parallel", "cp_method")
 
 
-class Refusal(Value):
+@dataclass(frozen=True)
+class Refusal:
     layouts: int
     """How many combinations this rule was the first to refuse."""
     example: str
     """The reason for one of them."""
-
-
-@dataclass(frozen=True)
-class Space:
-    layouts: Layouts
-    refusals: tuple[Refusal, ...]
 
 
 def divisors(number: int) -> list[int]:
@@ -33,82 +35,117 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // d for d in low)})
 
 
-def _choices(job: Job) -> dict[str, list[int]]:
+def _choices(job: Job) -> dict[str, Sequence[int]]:
     """The values to try for each dimension, in the order in which they are chosen."""
     model, fused, degrees = job.workload.model, job.workload.stack.fused_kernels, divisors(job.devices)
     experts = model.experts
     # MindSpeed's MC2 excludes experts with grouped matrix products.
     overlaps = fused and not (experts and job.framework == "mindspeed")
-    choices = {
+    choices: dict[str, Sequence[int]] = {
         "tp": degrees,
         "cp": degrees,
         "pp": degrees,
         "cp_method": [RING if fused else ALL_GATHER, ULYSSES],
-        "etp": degrees if experts else [0],
+        "vpp": range(1, max(model.num_layers // 2, 1) + 1),
+        "etp": [n for n in degrees if model.num_attention_heads % n == 0] if experts else [0],
         "ep": divisors(experts.count) if experts else [1],
-        "micro_batch_size": divisors(job.workload.global_batch_size),
-        "vpp": list(range(1, max(model.num_layers // 2, 1) + 1)),
         "sequence_parallel": [0, 1],
-        "tp_overlap": [0, 1] if overlaps else [0],
-        "fused_permute": [0, 1] if fused and experts else [0],
         "zero_stage": [0, 1],
+        "micro_batch_size": divisors(job.workload.global_batch_size),
         "recompute": [0, 1, 2],
         "recompute_num_layers": [0],
+        "tp_overlap": [0, 1] if overlaps else [0],
+        "fused_permute": [0, 1] if fused and experts else [0],
     }
-    return {name: list(job.fix.get(name, values)) for name, values in choices.items()}
+    return {name: job.fix.get(name, values) for name, values in choices.items()}
 
 
-def _without_idle_methods(x: Layouts, methods: int) -> Layouts:
-    """At cp=1 all the methods are the same layout, so one of each run of them stays, with none."""
-    x = x.take((x.cp > 1) | (np.arange(len(x)) % methods == 0))
-    return replace(x, cp_method=x.cp_method * (x.cp > 1))
+class _Sieve:
+    """Adds one dimension at a time and drops what breaks a rule, so that the full grid is never built."""
 
+    def __init__(self, job: Job, layouts: Layouts, weights: Ints | None = None) -> None:
+        self.job, self.layouts, self.origin = job, layouts, np.arange(len(layouts))
+        self.refusals: list[Refusal] = []
+        self._weights, self._untried = weights, 1
 
-def legal_space(job: Job) -> Space:
-    """Choose one dimension at a time and drop what breaks a rule, so that the full grid is never built.
+    def add(self, choices: Mapping[str, Sequence[int]], later: int = 1) -> "_Sieve":
+        """`later` is the number of combinations of the dimensions that come after these."""
+        job = self.job
+        self._untried = later * math.prod(map(len, choices.values()))
+        for name, values in choices.items():
+            if len(self.layouts) * len(values) > MAX_ROWS:
+                raise InputError(f"the space needs over {MAX_ROWS:,} rows at once; narrow it with --fix")
+            self.layouts, self.origin = self.layouts.times(**{name: values}), self.origin.repeat(len(values))
+            self._untried //= len(values)
+            self._derive(name, len(values))
+            for rule in RULES:
+                if rule.dimension == name and (broken := rule.broken(job.workload, self.layouts)).any():
+                    self._refuse(broken, rule.why(job.workload, self.layouts[int(broken.argmax())]))
+        return self
 
-    Layouts that differ only in their stage sizes or in how many layers they recompute are one entry,
-    with the most even stages; `cost.refine` chooses among them.
-    """
-    workload, choices = job.workload, _choices(job)
-    layouts, refusals = Layouts.of([Layout()]), []
-    untried = math.prod(map(len, choices.values()))
-
-    def refuse(broken: NDArray[np.bool_], reason: str) -> None:
-        nonlocal layouts
-        kept = layouts.take(~broken)
-        refusals.append(Refusal(layouts=(len(layouts) - len(kept)) * untried, example=reason))
-        layouts = kept
-
-    for name, values in choices.items():
-        if len(layouts) * len(values) > MAX_LAYOUTS:
-            raise InputError(f"the space has over {MAX_LAYOUTS:,} layouts; narrow it with --fix")
-        layouts, untried = layouts.times(**{name: values}), untried // len(values)
-        if name == "cp_method":
-            layouts = _without_idle_methods(layouts, len(values))
+    def _derive(self, name: str, count: int) -> None:
+        """Fill in what follows from the dimension just added."""
+        job, x = self.job, self.layouts
         if name == "pp":
-            if (broken := job.devices % layouts.world_size != 0).any():
-                x = layouts[int(broken.argmax())]
-                refuse(broken, f"tp={x.tp} x cp={x.cp} x pp={x.pp} does not divide {job.devices} devices")
-            layouts = replace(layouts, dp=job.devices // layouts.world_size)
-            if "dp" in job.fix and (broken := (layouts.dp[:, None] != job.fix["dp"]).all(1)).any():
-                refuse(broken, f"dp={layouts.dp[broken.argmax()]} is not among the fixed values")
-        if name == "etp":
-            if "etp" not in job.fix and (broken := layouts.etp > layouts.tp).any():
-                refuse(broken, "an etp above tp is tried only when --fix asks for it")
-            layouts = replace(layouts, etp=np.where(layouts.etp == layouts.tp, 0, layouts.etp))
-        if name == "vpp":
-            layouts = with_even_stages(workload.model.num_layers, layouts)
-        for rule in RULES:
-            if rule.dimension == name and (broken := rule.broken(workload, layouts)).any():
-                refuse(broken, rule.why(workload, layouts[int(broken.argmax())]))
-    return Space(layouts, tuple(refusals))
+            if (broken := job.devices % x.world_size != 0).any():
+                one = x[int(broken.argmax())]
+                self._refuse(broken, f"tp={one.tp} x cp={one.cp} x pp={one.pp} does not divide {job.devices}")
+            x = self.layouts = replace(self.layouts, dp=job.devices // self.layouts.world_size)
+            if "dp" in job.fix and (broken := ~np.isin(x.dp, job.fix["dp"])).any():
+                self._refuse(broken, f"dp={x.dp[broken.argmax()]} is not among the fixed values")
+        elif name == "cp_method":
+            # At cp=1 all the methods are the same layout.
+            self.layouts = replace(x, cp_method=x.cp_method * (x.cp > 1))
+            self._keep((x.cp > 1) | (np.arange(len(x)) % count == 0))
+        elif name == "vpp":
+            self.layouts = with_even_stages(job.workload.model.num_layers, x)
+        elif name == "etp":
+            self.layouts = replace(x, etp=np.where(x.etp == x.tp, 0, x.etp))
+            if "etp" not in job.fix and (broken := x.etp > x.tp).any():
+                self._refuse(broken, "an etp above tp is tried only when --fix asks for it")
+
+    def _keep(self, rows: NDArray[np.bool_]) -> None:
+        self.layouts, self.origin = self.layouts.take(rows), self.origin[rows]
+
+    def _refuse(self, broken: NDArray[np.bool_], reason: str) -> None:
+        rows = broken.sum() if self._weights is None else self._weights[self.origin[broken]].sum()
+        self.refusals.append(Refusal(int(rows) * self._untried, reason))
+        self._keep(~broken)
+
+
+class Space:
+    """A large job has tens of millions of layouts, so they are kept as outlines times details.
+
+    An outline is a layout without its micro-batch size, recompute and kernel switches. Layouts that differ
+    only in their stage sizes or in how many layers they recompute count as one; `cost.refine` chooses.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.choices = job, _choices(job)
+        details = {name: self.choices[name] for name in _DETAILS}
+        coarse = {name: values for name, values in self.choices.items() if name not in details}
+        first = _Sieve(job, Layouts.of([Layout()])).add(coarse, math.prod(map(len, details.values())))
+        self.outlines = first.layouts
+        rows, inverse = self.outlines.distinct(*_READ_BY_DETAILS)
+        weights = np.bincount(inverse)
+        second = _Sieve(job, self.outlines.take(rows), weights).add(details)
+        self.count = int(weights[second.origin].sum())
+        self.refusals = (*first.refusals, *second.refusals)
+
+    def vary(self, layouts: Layouts, *names: str, **values: Sequence[int]) -> tuple[Layouts, Ints]:
+        """The legal layouts that have every choice of some details, and the row that each came from."""
+        sieve = _Sieve(self.job, layouts).add({**values, **{name: self.choices[name] for name in names}})
+        return sieve.layouts, sieve.origin
+
+    def layouts(self) -> Layouts:
+        """All of them at once."""
+        return self.vary(self.outlines, *_DETAILS)[0]
 
 
 def require_space(job: Job) -> Space:
     """The legal space, which must not be empty."""
-    space = legal_space(job)
-    if not len(space.layouts):
+    space = Space(job)
+    if not space.count:
         reasons = "; ".join(refusal.example for refusal in reversed(space.refusals[-3:]))
         advice = "Loosen --fix, or change" if job.fix else "Change"
         raise InputError(

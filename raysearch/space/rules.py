@@ -14,7 +14,7 @@ from raysearch.space.stages import chunk_sizes
 @dataclass(frozen=True)
 class Rule:
     dimension: str
-    """The last dimension that it reads, in the order in which `legal_space` chooses them."""
+    """The last dimension that it reads, in the order in which `Space` chooses them."""
     broken: Callable[[Workload, Layouts], Any]
     """Which rows break it, as a mask."""
     why: Callable[[Workload, Layout], str]
@@ -125,7 +125,7 @@ RULES = (
         lambda w, x: f"vpp={x.vpp} needs a pipeline",
     ),
     Rule(
-        "vpp",
+        "micro_batch_size",
         lambda w, x: (x.vpp > 1) & (w.global_batch_size // (x.micro_batch_size * x.dp) % x.pp != 0),
         lambda w, x: f"interleaving needs pp={x.pp} to divide the {w.micro_batches(x)} micro-batches",
     ),

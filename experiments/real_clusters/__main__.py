@@ -1,0 +1,108 @@
+"""Every figure on published measurements, as Markdown tables.
+
+    python experiments/real_clusters DATA [PART ...]
+
+DATA holds runs/, microbench/ and models/. The replay needs optuna, and the speed part llm-analysis.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import kernels
+import memory
+import replay
+import speed
+import sweeps
+
+
+def table(*rows: tuple[object, ...]) -> None:
+    for number, row in enumerate(rows):
+        print(
+            "| " + " | ".join(f"{cell:.1%}" if isinstance(cell, float) else str(cell) for cell in row) + " |"
+        )
+        if number == 0:
+            print("|---" * len(row) + "|")
+    print(flush=True)
+
+
+def step_time(data: Path) -> None:
+    cases = [("vtrain_one_node", "a100", 24), ("vtrain_many_nodes", "a100", 12), ("korthikanti", "a100", 0)]
+    cases += [("simumax_b200", "b200", 8), ("nanotron_noisy", "h100", 24)]
+    cases += [(name, preset, 0) for name, preset, seen in cases if seen]
+    columns = (
+        "error",
+        "median error",
+        "regret",
+        "coverage",
+        "half width",
+        "baseline error",
+        "baseline regret",
+    )
+    rows, held, scored = [], 0.0, 0
+    for name, preset, seen in cases:
+        runs = sweeps.load(data / "runs" / f"{name}.csv")
+        figures = sweeps.held_out(runs, preset, seen)
+        rows.append((name, seen, len(runs.runs) - seen, *(figures[column] for column in columns)))
+        if name.startswith("vtrain") and seen:
+            held, scored = held + figures["coverage"] * rows[-1][2], scored + rows[-1][2]
+    table(("data", "seen", "scored", *columns), *rows)
+    print(f"The 90% intervals hold {held / scored:.1%} of the unseen rows of the two vtrain tables.\n")
+
+
+def memory_figures(data: Path) -> None:
+    parts = (memory.simumax_peaks, memory.mindspeed_resident, memory.megatron_peaks)
+    results = {part.__name__: part(data / "runs") for part in parts}
+    rows = [(name, *memory.summary(result).values()) for name, result in results.items()]
+    table(("data", "rows", "mean error", "median error", "baseline's median"), *rows)
+    left_out = [
+        (name, n, why) for name, result in results.items() for why, n in result.left_out.most_common()
+    ]
+    table(("data", "rows left out", "why"), *left_out)
+
+
+def kernel_figures(data: Path) -> None:
+    rows = [
+        (name, count, len(points) - count, *kernels.held_out(preset, count, points).values())
+        for name, preset, count, points in kernels.tables(data / "microbench")
+    ]
+    table(("data", "seen", "scored", "random points", "spread points", "nearest seen point"), *rows)
+
+
+def replay_figures(data: Path) -> None:
+    rows = []
+    for name in ("vtrain_one_node", "vtrain_many_nodes"):
+        runs = sweeps.load(data / "runs" / f"{name}.csv")
+        needed = replay.runs_needed(runs)
+        ratio = f"{needed['guided'] / needed['tpe']:.2f}"
+        rows.append((name, len(runs.sweeps()), *(f"{count:.2f}" for count in needed.values()), ratio))
+    table(("data", "sweeps", "raysearch", "random", "TPE", "raysearch / TPE"), *rows)
+
+
+def speed_figures(data: Path) -> None:
+    rates = speed.scoring_rates()
+    ratio = f"{rates['raysearch'] / rates['llm-analysis']:.0f}"
+    table((*rates, "ratio"), (*(f"{value:,.0f}" for value in rates.values()), ratio))
+    rows = []
+    for devices, batch in ((2048, 15360), (20480, 153600)):
+        cost = speed.plan_cost(data / "models" / "DeepSeek-V3.json", devices, batch)
+        rows.append((devices, batch, f"{cost['layouts']:,}", f"{cost['seconds']:.1f}", f"{cost['GiB']:.2f}"))
+    table(("devices", "global batch", "legal layouts", "seconds", "GiB"), *rows)
+
+
+PARTS = {
+    "time": step_time,
+    "memory": memory_figures,
+    "kernels": kernel_figures,
+    "replay": replay_figures,
+    "speed": speed_figures,
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("data", type=Path)
+parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}; by default all")
+arguments = parser.parse_args()
+for part in arguments.parts or PARTS:
+    PARTS[part](arguments.data)
