@@ -109,7 +109,7 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         def loss(z: Floats, likelihood: Likelihood) -> tuple[float, Floats]:
             log_prediction, shares = self._shares(parts, root @ z)
             value, slope = likelihood.loss(log_y - log_prediction)
-            return value + z @ z / 2, z - slope @ shares @ root
+            return value + float(z @ z) / 2, z - slope @ shares @ root
 
         error = (log_y - self._shares(parts, self._logs)[0])[values]
         starts = self._starts(float(np.median(error)) if len(error) else 0.0, parts.shape[1])

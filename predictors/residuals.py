@@ -74,7 +74,7 @@ class Residuals:
                 explained = solve_triangular(self._factor, cross.T, lower=True).T
             else:
                 basis = solve_triangular(self._factor, self._projection.T, lower=True)
-                explained = shares @ np.linalg.qr(basis, mode="r").T
+                explained = shares @ np.linalg.qr(basis).R.T
             variance = variance - (explained**2).sum(1)
         std: Floats = np.sqrt(np.maximum(variance, 0) + self.noise**2)
         return std

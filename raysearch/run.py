@@ -32,7 +32,7 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
     _check_before_starting(request)
     work_dir = (request.work_dir or default_work_dir(request.name or "job")).absolute()
     with open_journal(work_dir) as journal, ray_session() as which_ray:
-        cluster = find_pool(request.hardware and request.hardware.device, request.stall_timeout_s)
+        cluster = find_pool(request.hardware.device if request.hardware else None, request.stall_timeout_s)
         devices = request.devices[0] if request.devices else cluster.devices
         pool = cluster.trimmed(devices, request.devices_per_node)
         progress.say(f"Starting ranks on {pool} of {which_ray}")

@@ -86,7 +86,8 @@ def scoring_rates() -> dict[str, float]:
 
 def plan_cost(config: Path, devices: int, global_batch_size: int) -> dict[str, float]:
     """Wall time and peak resident memory of the whole command."""
-    flags = f"--devices {devices} --global-batch-size {global_batch_size} --seq-length 4096 --hardware h100 --json"
+    flags = f"--devices {devices} --global-batch-size {global_batch_size}"
+    flags += " --seq-length 4096 --hardware h100 --json"
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-m", "raysearch", "plan", config, *flags.split()], stdout=subprocess.PIPE

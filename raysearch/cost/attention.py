@@ -18,7 +18,7 @@ def attention(p: Parts) -> None:
     p.residual()
 
 
-def _inputs_stay(p: Parts) -> Num:
+def _inputs_stay(p: Parts) -> tuple[Num, Num]:
     """Whether the projections' own outputs are what the backward pass keeps of queries and of keys."""
     checkpointed = p.x.selective
     queries = checkpointed | (p.x.cp_method != ULYSSES)
@@ -110,8 +110,8 @@ def _core(p: Parts, heads: Num, kv_heads: Num, width: int, value_width: int) -> 
     else:
         matrices = batch * heads / split
         scores = calls * matrices * queries * keys
-        for shape in ((matrices, queries, width, keys), (matrices, queries, keys, value_width)):
-            block.ops.append(Op("batched_matmul", shape, calls, calls, calls * again))
+        for product in ((matrices, queries, width, keys), (matrices, queries, keys, value_width)):
+            block.ops.append(Op("batched_matmul", product, calls, calls, calls * again))
         # Softmax, and dropout with its one-byte mask.
         moved = scores * (2 * p.e + p.stack.dropout * (2 * p.e + 1))
         block.ops.append(Op("stream", (moved,), 1, 0, again))

@@ -11,6 +11,7 @@ from predictors import MemoryPredictor, StepTimePredictor
 from raysearch.cost.costs import Costs
 from raysearch.cost.evidence import RunGroup, group_runs, memory_rows
 from raysearch.cost.memory import memory_parts
+from raysearch.cost.operators import Num
 from raysearch.cost.path import CriticalPath, sharpness
 from raysearch.cost.stages import distinct_stages, every_stage
 from raysearch.cost.terms import HOST, PER_TOKEN, TERMS, Floats, prior_covariance
@@ -163,6 +164,16 @@ def _coordinates(costs: Costs, fake: bool) -> Floats:
     """Where a run lies among others: near ones are expected to err alike."""
     x, workload = costs.layouts, costs.workload
     tokens = x.micro_batch_size * workload.seq_length
-    sizes = (x.tp, x.pp, x.vpp, x.cp, x.ep, x.dp, tokens, costs.micro_batches, workload.model.hidden_size**2)
+    sizes: tuple[Num, ...] = (
+        x.tp,
+        x.pp,
+        x.vpp,
+        x.cp,
+        x.ep,
+        x.dp,
+        tokens,
+        costs.micro_batches,
+        workload.model.hidden_size**2,
+    )
     switches = (x.sequence_parallel, x.zero_stage, x.recompute / 2, 4.0 * fake)
     return np.stack(np.broadcast_arrays(*map(np.log, sizes), *switches), 1)

@@ -74,7 +74,7 @@ class CriticalPath:
         c, x = self.costs, self.costs.layouts
         visits: Floats = c.stages.repeats / x.vpp + self.slowest * (c.micro_batches - 1 / x.vpp)
         if exact:
-            for row in np.flatnonzero(x.pp > 1):
+            for row in np.flatnonzero(x.pp > 1).tolist():
                 visits[:, row] *= self._exact_s(row) / (visits[:, row] @ self.pass_s[:, :, row].sum(0))
         return visits
 

@@ -157,13 +157,16 @@ def rank(
         if estimate.fits
     ]
     failed = [belief for belief in tried if not belief.step_time_s]
-    usable = [belief for belief in tried + predicted if belief.step_time_s]
+    usable = sorted((b for b in tried + predicted if b.step_time_s), key=lambda b: b.step_time_s or 0)
+    traced = confirm([b.layout for b in usable if not (b.run and is_whole(b.run))]) if confirm else {}
+    refuted = [layout for layout, trace in traced.items() if not trace.fits]
+    usable = [belief for belief in usable if belief.layout not in refuted]
     if not usable and not failed:
         raise nothing_fits(estimator, job)
-    usable.sort(key=lambda belief: belief.step_time_s or 0)
     ran, unrun = ([belief for belief in usable if bool(belief.run) == was] for was in (True, False))
     listed = ran + unrun[: max(top - len(tried), not ran)]
     shown = listed[:1] + sorted(listed[1:], key=lambda belief: belief.step_time_s or 0) + failed
+    candidates = _candidates(estimator, job, shown, work_dir)
     return Result(
         job=job,
         space=SpaceSummary(

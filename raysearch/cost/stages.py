@@ -55,9 +55,8 @@ def every_chunk(model: Model, x: Layouts) -> tuple[Floats, Floats]:
 
 def _recompute_limit(model: Model, x: Layouts) -> Ints:
     """How many of each chunk's first layers are recomputed, at most."""
-    return (x.recompute == FULL) * np.where(
-        x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers
-    )
+    asked = np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
+    return np.where(x.recompute == FULL, asked, 0)
 
 
 def _stages(model: Model, x: Layouts, index: Ints, repeats: Ints) -> Stages:

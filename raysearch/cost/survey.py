@@ -107,7 +107,7 @@ def _could_fit(x: Layouts, peak_high_bytes: Floats, usable: float) -> NDArray[np
 
 
 def _walk(estimator: Estimator, space: Space) -> Iterator[tuple[Layouts, Ints, NDArray[np.bool_], int]]:
-    """For each micro-batch size: the layouts worth timing, their outlines, which fit, and how many fit in all.
+    """For each micro-batch size: the layouts worth timing, their outlines, which fit, and a count to add.
 
     Memory grows with the micro-batch and as recompute is given up, so an outline is dropped once it is
     too large. Of the recompute modes that fit only the lightest is timed, with its kernel switches on.

@@ -78,7 +78,7 @@ class Timing:
         return self._links | ({"operators"} if self._timings.get(("linear", dtype)) else set())
 
     def peak_flops(self, dtype: str) -> float:
-        """FLOP/s for MFU. A CPU has no figure from its maker here, so its fastest probed product stands in."""
+        """FLOP/s for MFU. On a CPU, whose peak is not known, the fastest probed product stands in."""
         probed = self._timings.get(("linear", dtype)) if self.hardware.device == "cpu" else None
         rates = (2 * math.prod(shape) / timing.forward_s for shape, timing in probed or ())
         return max(rates, default=self.hardware.peak_flops(dtype))

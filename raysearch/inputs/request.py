@@ -99,7 +99,7 @@ def read_request(
     if reference.endswith(".sh"):
         raise InputError(f"{reference}: launch scripts are not read. Give a model config or a YAML job file.")
     is_job_file = reference.lower().endswith(_YAML)
-    fields = read_yaml(Path(reference)) if is_job_file else {"model": reference}
+    fields: dict[str, Any] = read_yaml(Path(reference)) if is_job_file else {"model": reference}
     base, source = (Path(reference).parent, reference) if is_job_file else (Path(), "")
     named: NamedModel | None = None
     if isinstance(fields.get("model"), str):

@@ -16,26 +16,13 @@ from raysearch.journal.records import Failure, Outcome, RecordedRun
 from raysearch.space.rules import why_illegal
 
 _REQUIRED = (
-    "num_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "vocab_size",
-    "seq_length",
-    "global_batch_size",
+    *("num_layers", "hidden_size", "num_attention_heads", "vocab_size"),
+    *("seq_length", "global_batch_size", "micro_batch_size"),
 )
-_REQUIRED += ("micro_batch_size",)
 _LAYOUT_SIZES = (
-    "tp",
-    "pp",
-    "vpp",
-    "cp",
-    "ep",
-    "etp",
-    "micro_batch_size",
-    "zero_stage",
-    "recompute_num_layers",
+    *("tp", "pp", "vpp", "cp", "ep", "etp", "micro_batch_size", "zero_stage"),
+    *("recompute_num_layers", "first_stage_layers", "last_stage_layers"),
 )
-_LAYOUT_SIZES += ("first_stage_layers", "last_stage_layers")
 _MEASURED = ("step_time_s", "peak_allocated_gib", "peak_reserved_gib")
 _KNOWN = frozenset({*_REQUIRED, *_LAYOUT_SIZES, *_MEASURED, "run_id", "world_size", "dp", "device", "status"})
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -86,7 +73,7 @@ def run_id(row: Row) -> str:
 
 
 def parse_run(row: Row) -> TableRun:
-    """The run that a row describes, whatever was measured. Raises CellError with the reason if it has none."""
+    """The run that a row describes, whatever was measured. Raises CellError if it describes none."""
     if row.surplus:
         raise CellError(f"row {row.number} has more cells than the header. Is a separator inside a value?")
     for name in _REQUIRED:
@@ -155,7 +142,12 @@ def _model(row: Row) -> Model:
         )
     if row.switch("latent_attention") or row.text("kv_lora_rank"):
         # DeepSeek's sizes, where the row has none of its own.
-        sizes = {"q_lora_rank": 1536, "kv_lora_rank": 512, "rope_head_dim": 64, "v_head_dim": 128}
+        sizes: dict[str, Any] = {
+            "q_lora_rank": 1536,
+            "kv_lora_rank": 512,
+            "rope_head_dim": 64,
+            "v_head_dim": 128,
+        }
         sizes |= {name: value or None for name, value in _wholes(row, *sizes).items() if value is not None}
         latent, head_dim = _built(LatentAttention, row, **sizes), head_dim or 128
     return _built(

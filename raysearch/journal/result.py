@@ -37,11 +37,22 @@ class Measured(Value):
     log: str | None = None
 
 
+class Traced(Value):
+    """A shape-only step of the built-in trainer, on one rank of the candidate's fullest stage."""
+
+    peak_allocated_gib: float
+    described_gib: float
+    """What the description of the work says of that same step."""
+    fits: bool
+    """Whether the candidate still fits when any excess of the first over the second is added."""
+
+
 class Candidate(Value):
     layout: Layout
     predicted: Estimate
     """If the candidate was run, the prediction made before that."""
     measured: Measured | None
+    traced: Traced | None = None
     args: tuple[str, ...]
     expected_step_time_s: float | None
     """What it is ranked by: a whole run's time, or else the latest prediction. Null if its run failed."""

@@ -18,7 +18,9 @@ def attend(
     queries, keys = len(query), len(key)
     mask = device.causal_mask(queries, keys, query.dtype) if queries < keys else None
     output = F.scaled_dot_product_attention(
-        *(tensor.permute(1, 2, 0, 3) for tensor in (query, key, value)),
+        query.permute(1, 2, 0, 3),
+        key.permute(1, 2, 0, 3),
+        value.permute(1, 2, 0, 3),
         attn_mask=mask,
         is_causal=mask is None,
         scale=scale,

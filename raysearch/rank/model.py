@@ -39,12 +39,13 @@ def enter_layout(layout: Layout) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
-def transformer_config(workload: Workload, layout: Layout) -> Any:
+def transformer_config(workload: Workload, layout: Layout, **settings: Any) -> Any:
     model, dtype = workload.model, DTYPES[workload.dtype]
     config_class = MLATransformerConfig if model.latent_attention else TransformerConfig
     return config_class(
         **_model_settings(model),
         **_layout_settings(model, layout),
+        **settings,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=workload.dtype == "bf16",
@@ -145,7 +146,10 @@ def build_chunks(device: Device, workload: Workload, layout: Layout, config: Any
             share_embeddings_and_output_weights=model.tied_embeddings,
             position_embedding_type="learned_absolute" if model.learned_positions else "rope",
             vp_stage=vp_stage,
-        ).to(device.torch_device)
+        )
+        if device.kind != "cpu":
+            # Routers and position tables are born on the CPU.
+            chunk.to(device.torch_device)
         _seed_weights(chunk, model, layout, get_transformer_layer_offset(config, vp_stage))
         chunks.append(chunk if workload.dtype == "fp32" else Float16Module(config, chunk))
     return chunks

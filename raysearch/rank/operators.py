@@ -162,7 +162,8 @@ def time_operator(device: Device, probe: OperatorProbe) -> OperatorTiming:
         output = run()
 
     def backward() -> None:
-        torch.autograd.backward([output], [grad])  # type: ignore[list-item]
+        assert output is not None
+        output.backward(grad)
         for tensor in make.inputs:
             tensor.grad = None
 

@@ -34,11 +34,14 @@ Batch = dict[str, torch.Tensor]
 class Trainer:
     """One rank's part of a training job. The default process group must exist."""
 
-    def __init__(self, device: Device, workload: Workload, layout: Layout, beat: Callable[[], None]) -> None:
+    def __init__(
+        self, device: Device, workload: Workload, layout: Layout, beat: Callable[[], None], **settings: Any
+    ) -> None:
+        """`settings` go to Megatron's TransformerConfig."""
         self.device, self.workload, self.layout, self.beat = device, workload, layout, beat
         self.steps = 0
         enter_layout(layout)
-        config = transformer_config(workload, layout)
+        config = transformer_config(workload, layout, **settings)
         sharded = layout.zero_stage == 1
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=workload.grad_bytes == 4, use_distributed_optimizer=sharded

@@ -50,7 +50,7 @@ def interval(estimate: Estimate) -> str:
 
 def _row(number: int, candidate: Candidate) -> list[str]:
     run, memory = candidate.measured, figure(candidate.predicted.peak_allocated_gib)
-    measured = run.status if run else ""
+    measured: str = run.status if run else ""
     if run and run.step_time_s and run.peak_allocated_gib:
         measured = f"{figure(run.step_time_s)} ±{(run.step_time_stdev_s or 0) / run.step_time_s:.0%}"
         memory += f" / {figure(run.peak_allocated_gib)}"
@@ -130,8 +130,8 @@ def show_result(console: Console, result: Result) -> None:
         console.print(printable(text), soft_wrap=True)
 
     say(
-        f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), {workload.dtype}, "
-        f"sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
+        f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
+        f"{workload.dtype}, sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
         f"{result.space.legal:,} legal layouts, {result.space.fitting:,} fit"
     )
     say()

@@ -17,32 +17,26 @@ from raysearch.journal.store import Journal, log_path
 from raysearch.report.progress import Progress
 from raysearch.search.probes import Probes
 
-_SECONDS_PER_CROP = 0.6
+SECONDS_PER_CROP = 0.6
 _OPERATORS_PER_TASK_AND_DEVICE = 32
 _FAILURES_IN_A_ROW = 5
 
 
 class Profiler:
-    """One gang on each node. Devices time operators side by side; a node's links serve one probe at a time."""
+    """One gang on each node. Devices time operators side by side; links serve one probe at a time."""
 
     def __init__(self, pool: Pool, group: PlacementGroup, gangs: Sequence[Gang], device: Ready) -> None:
         self.pool, self._group, self._gangs, self.device = pool, group, gangs, device
 
     def run(self, probes: Probes, prior: Estimator, journal: Journal, progress: Progress) -> None:
         known = {m.probe for m in journal.on(self.device.setup) if m.settled}
-        operators, collectives, crops = (
-            [probe for probe in dict.fromkeys(kind) if probe not in known]
-            for kind in (probes.operators, probes.collectives, probes.crops)
-        )
+        new = [probe for probe in dict.fromkeys(probes) if probe not in known]
         step_s: dict[Probe, float] = {crop: prior.estimate_probe(crop).step_time_s for crop in probes.crops}
-        new = [*operators, *collectives, *crops]
         progress.say(f"{len(new)} probes to run, {len(set(probes)) - len(new)} already in the journal")
         effort = {probe: _effort_s(probe, step_s, self.pool) for probe in new}
         failures = 0
         with progress.phase("profiling", sum(effort.values())) as advance:
-            for probe, outcome in self._outcomes(
-                operators, collectives, crops, max(step_s.values(), default=0)
-            ):
+            for probe, outcome in self._outcomes(new, max(step_s.values(), default=0)):
                 measurement = Measurement(setup=self.device.setup, probe=probe, outcome=outcome)
                 journal.append(measurement)
                 advance(effort[probe], str(probe))
@@ -53,9 +47,11 @@ class Profiler:
                     if failures == _FAILURES_IN_A_ROW:
                         raise ClusterError(f"{failures} probes failed in a row. The last: {outcome.cause}")
 
-    def _outcomes(
-        self, operators: Sequence[Probe], collectives: Sequence[Probe], crops: Sequence[Probe], step_s: float
-    ) -> Iterator[tuple[Probe, Outcome]]:
+    def _outcomes(self, probes: Sequence[Probe], step_s: float) -> Iterator[tuple[Probe, Outcome]]:
+        operators, collectives, crops = (
+            [probe for probe in probes if probe.kind == kind]
+            for kind in ("operator", "collective", "training")
+        )
         inside = [probe for probe in collectives if getattr(probe, "nodes", 1) == 1]
         across = [probe for probe in collectives if probe not in inside]
         nodes, size = len(self._gangs), _OPERATORS_PER_TASK_AND_DEVICE * self.pool.per_node
@@ -86,7 +82,7 @@ def _in_parallel(
     def work(gang: Gang) -> None:
         try:
             while waiting:
-                for result in gang.measure(waiting.pop(), _SECONDS_PER_CROP, step_s):
+                for result in gang.measure(waiting.pop(), SECONDS_PER_CROP, step_s):
                     results.put(result)
         finally:
             results.put(None)

@@ -6,6 +6,8 @@ from raysearch.rank.devices.cpu import Cpu
 from raysearch.rank.devices.cuda import Cuda
 from raysearch.rank.devices.npu import Npu
 
+__all__ = ["Device", "open_device"]
+
 
 def open_device(kind: DeviceKind, local_rank: int, local_size: int) -> Device:
     """Claim a device for this process. Call it once, before megatron-core is imported."""

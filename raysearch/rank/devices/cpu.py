@@ -1,6 +1,7 @@
 """A CPU core as a device, with gloo. Its memory is the tracked bytes of live tensors."""
 
 import functools
+import logging
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -156,5 +157,7 @@ def _redirect_cuda_to_cpu() -> None:
     from megatron.core.tensor_parallel import random
 
     random._set_cuda_rng_state = set_rng_state
+    # It warns whenever the CPU's generator moves along with the device's, and here they are one.
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)
     # Replaced last, because torch's own modules subclass and inspect it as megatron-core loads them.
     setattr(torch.cuda, "Stream", _Inert)  # noqa: B010

@@ -1,0 +1,135 @@
+"""Tunes a job, then measures every one of its legal layouts, and compares.
+
+    python experiments/every_layout.py experiments/small-model.yaml
+
+The cluster must hold the whole job. Each round runs all the layouts in a new random order on ranks that
+stay warm, for the least number of steps, which is the cheapest way to measure them all.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from raysearch.cluster.gang import Gang
+from raysearch.cluster.pool import find_pool, reserve
+from raysearch.cluster.start import ray_session
+from raysearch.cost.estimator import Estimator
+from raysearch.job import GIB, Job, Layout
+from raysearch.journal.records import Outcome, TrainingProbe, TrainingReport
+from raysearch.journal.result import Result
+from raysearch.journal.store import JOURNAL_NAME, read_journal
+from raysearch.space.legal import Space
+
+
+def tune(job_file: Path, work_dir: Path) -> tuple[Result, float]:
+    start = time.perf_counter()
+    command = [
+        sys.executable,
+        "-m",
+        "raysearch.run",
+        job_file,
+        "--validate",
+        "3",
+        "--work-dir",
+        work_dir,
+        "--json",
+    ]
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    return Result.model_validate_json(output), time.perf_counter() - start
+
+
+def measure(job: Job, layouts: list[Layout], rounds: int) -> tuple[list[list[Outcome]], list[float]]:
+    """Each layout's outcome in each round, and the time from the start to the end of each round."""
+    start, ends_s, outcomes = time.perf_counter(), [], {layout: [] for layout in layouts}
+    with ray_session():
+        pool = find_pool(job.hardware.device, 300).trimmed(job.devices, None)
+        with reserve(pool, "every layout") as group:
+            gang = Gang(pool, group, range(pool.nodes))
+            for seed in range(rounds):
+                # With no memory limit, so that a layout which is too large still shows its true peak.
+                for layout in random.Random(seed).sample(layouts, len(layouts)):
+                    probe = TrainingProbe(
+                        workload=job.workload, layout=layout, devices_per_node=pool.per_node
+                    )
+                    outcomes[layout] += [outcome for _, outcome in gang.measure([probe])]
+                ends_s.append(time.perf_counter() - start)
+                print(f"round {seed + 1} ended after {ends_s[-1]:.0f} s", file=sys.stderr)
+            gang.close()
+    return list(outcomes.values()), ends_s
+
+
+def figure(outcome: Outcome, name: str) -> float:
+    """Infinite for a run that was too large for the device itself."""
+    if not isinstance(outcome, TrainingReport) and outcome.status != "oom":
+        raise SystemExit(f"a run failed: {outcome.cause}\n{outcome.log}")
+    return getattr(outcome, name, np.inf)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("job_file", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--keep", type=Path, help="a new folder for the work directory and every layout's figures"
+    )
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        work_dir = arguments.keep or Path(scratch)
+        result, tuning_s = tune(arguments.job_file, work_dir)
+        probes = [m for m in read_journal(work_dir / JOURNAL_NAME) if m.proposal is None]
+    job, pick = result.job, result.candidates[0].layout
+    legal = list(Space(job).layouts())
+    layouts = list(dict.fromkeys([*legal, pick]))
+    before = Estimator(job.hardware, job.workload.dtype, probes)
+    predicted = [before.estimate(job.workload, layout) for layout in layouts]
+    outcomes, ends_s = measure(job, layouts, arguments.rounds)
+
+    times_s, peaks_gib = (
+        np.array([[figure(outcome, name) for outcome in row] for row in outcomes])
+        for name in ("step_time_s", "peak_allocated_gib")
+    )
+    if arguments.keep:
+        rows = zip(layouts, times_s.tolist(), peaks_gib.tolist(), strict=True)
+        (work_dir / "layouts.json").write_text(json.dumps([(x.model_dump(), *rest) for x, *rest in rows]))
+    true_s, true_gib = np.median(times_s, 1), peaks_gib.max(1)
+    ran, fits = np.isfinite(true_s), true_gib <= job.hardware.usable_bytes() / GIB
+    guess_s, low_s, high_s, guess_gib, said_to_fit = (
+        np.array([getattr(estimate, name) for estimate in predicted])
+        for name in ("step_time_s", "step_time_low_s", "step_time_high_s", "peak_allocated_gib", "fits")
+    )
+    time_error, memory_error = (
+        np.abs(a[ran] / b[ran] - 1) for a, b in ((guess_s, true_s), (guess_gib, true_gib))
+    )
+    baselines = [np.abs(np.median(true[ran]) / true[ran] - 1).mean() for true in (true_s, true_gib)]
+    best = int(np.where(fits, true_s, np.inf).argmin())
+    noise = np.sqrt(np.log(times_s[ran]).var(1, ddof=1).mean())
+    report = {
+        "device": f"{job.devices} x {probes[0].setup.device_name}, {probes[0].setup.software}",
+        "legal layouts": f"{len(legal)}, of which {fits[: len(legal)].sum()} fit; {arguments.rounds} rounds",
+        "repeat noise": f"{noise:.1%} (standard deviation of one layout between rounds)",
+        "step time error": f"mean {time_error.mean():.1%}, worst {time_error.max():.1%}",
+        "inside the 90% interval": f"{((low_s <= true_s) & (true_s <= high_s))[ran].mean():.0%}",
+        "peak memory error": f"mean {memory_error.mean():.2%}, worst {memory_error.max():.2%}",
+        "the median for every layout": f"time {baselines[0]:.1%}, memory {baselines[1]:.1%}",
+        "called fitting but too large": (said_to_fit & ~fits).sum(),
+        "called too large but fitting": (~said_to_fit & fits).sum(),
+        "pick": f"{pick}, {true_s[layouts.index(pick)] / true_s[best] - 1:.1%} slower than the best",
+        "best": layouts[best],
+        "tuning / measuring all": f"{tuning_s / ends_s[-1]:.2f} ({tuning_s:.0f} s / {ends_s[-1]:.0f} s)",
+        "tuning / one round": f"{tuning_s / ends_s[0]:.2f}",
+    }
+    for name, value in report.items():
+        print(f"{name}: {value}")
+
+
+if __name__ == "__main__":
+    main()

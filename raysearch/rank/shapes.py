@@ -1,0 +1,89 @@
+"""One rank's peak memory from a step on tensors that have shapes but no data. It needs no device.
+
+`python -m raysearch.rank.shapes` reads a TrainingProbe from each line of its input, and answers each
+with a line that holds the peak in bytes.
+"""
+
+import sys
+import warnings
+from contextlib import redirect_stdout
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from raysearch.journal.records import TrainingProbe
+from raysearch.rank.devices import Device, open_device
+from raysearch.rank.devices.base import Observation
+from raysearch.rank.devices.observers import MemoryTracker
+
+
+class _ShapeTracker(MemoryTracker):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and getattr(args[0], "constant", 0) is None:
+            # A value that was never computed. Any will do, since only the shapes matter.
+            return 0.0 if args[0].is_floating_point() else 0
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _convert_parameters(module: torch.nn.Module, convert: Any) -> torch.nn.Module:
+    """torch's own way swaps a fake parameter for a new one, which loses Megatron's marks on it."""
+    for parameter in module.parameters():
+        parameter.data = convert(parameter.data)
+    return module
+
+
+def _same_on_every_rank(objects: list[Any], mine: Any, group: Any = None) -> None:
+    objects[:] = [mine] * len(objects)
+
+
+def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
+    from megatron.core.transformer.moe.experts import SequentialMLP
+
+    from raysearch.rank.tasks import process_group
+    from raysearch.rank.trainer import Trainer
+
+    run_experts = SequentialMLP.forward
+
+    def with_equal_shares(experts: Any, tokens: torch.Tensor, _: object, probabilities: torch.Tensor) -> Any:
+        shares = mock.Mock(
+            tolist=lambda: [len(tokens) // experts.num_local_experts] * experts.num_local_experts
+        )
+        return run_experts(experts, tokens, shares, probabilities)
+
+    # Routing depends on data, so every expert is padded to an equal share.
+    even = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
+    seen = Observation()
+    with (
+        process_group("fake", dist.HashStore(), probe.fake_rank or 0, probe.layout.world_size),
+        mock.patch.object(dist, "all_gather_object", _same_on_every_rank),
+        mock.patch.object(SequentialMLP, "forward", with_equal_shares),
+        mock.patch("megatron.core.optimizer.optimizer.get_grad_norm_fp32", return_value=2.0),
+        mock.patch.object(torch.nn.Module, "_apply", _convert_parameters),
+        # Coalesced collectives have no shape-only form, and the plain ones do the same here.
+        mock.patch("megatron.core.distributed.param_and_grad_buffer._coalescing_manager", mock.MagicMock()),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        _ShapeTracker(seen, limit_bytes=sys.maxsize),
+    ):
+        settings = even if probe.workload.model.experts else {}
+        trainer = Trainer(device, probe.workload, probe.layout, lambda: None, **settings)
+        # An update first, to make the optimizer's state.
+        trainer.optimizer.step()
+        seen.peak_bytes = 0
+        trainer.step()
+    return seen.peak_bytes
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    device = open_device("cpu", 0, 1)
+    for line in sys.stdin:
+        with redirect_stdout(sys.stderr):
+            peak_bytes = traced_peak_bytes(device, TrainingProbe.model_validate_json(line))
+        print(peak_bytes, flush=True)
+
+
+if __name__ == "__main__":
+    main()

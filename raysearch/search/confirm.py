@@ -1,0 +1,84 @@
+"""Confirms finalists' memory with a shape-only step of the real megatron-core model, in a child process."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from raysearch.cluster.variables import rank_variables
+from raysearch.cost.estimator import Estimator
+from raysearch.cost.memory import memory_parts
+from raysearch.errors import RaysearchError
+from raysearch.job import GIB, Job, Layout, Stack
+from raysearch.job.presets import PRESETS
+from raysearch.journal.records import TrainingProbe
+from raysearch.journal.result import Traced
+from raysearch.space.layouts import Layouts
+
+_TIMEOUT_S_PER_LAYOUT = 600
+_FINALISTS = 3
+_CLOSE_TO_THE_LIMIT = 0.75
+
+
+def _as_the_trainer_runs_it(estimator: Estimator, job: Job, layout: Layout) -> TrainingProbe:
+    """The fullest stage, with no more micro-batches than fill the pipeline."""
+    workload = job.workload
+    costs = estimator.costs(workload, Layouts.of([layout]), all_stages=True)
+    stage = int(estimator.peaks(costs)[0].argmax())
+    micro_batches = min(workload.micro_batches(layout), layout.pp * (3 if layout.vpp > 1 else 1))
+    return TrainingProbe(
+        workload=workload.replace(
+            model=workload.model.replace(mtp_layers=0),
+            global_batch_size=micro_batches * layout.dp * layout.micro_batch_size,
+            stack=Stack(grad_dtype=workload.stack.grad_dtype, routing_spread=0),
+        ),
+        layout=layout.replace(
+            tp_overlap=False,
+            fused_permute=False,
+            cp_method="all_gather" if layout.cp_method == "ring" else layout.cp_method,
+        ),
+        devices_per_node=job.hardware.devices_per_node,
+        fake_rank=stage * (layout.world_size // layout.pp),
+    )
+
+
+def _traced_bytes(probes: Sequence[TrainingProbe]) -> list[int]:
+    try:
+        child = subprocess.run(
+            [sys.executable, "-m", "raysearch.rank.shapes"],
+            input="".join(probe.model_dump_json() + "\n" for probe in probes),
+            env={**os.environ, **rank_variables("cpu", on_one_node=True)},
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_S_PER_LAYOUT * len(probes),
+        )
+    except subprocess.TimeoutExpired as error:
+        raise RaysearchError(
+            f"the shape-only step took over {error.timeout:.0f} s. Pass --confirm 0."
+        ) from error
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2]
+        raise RaysearchError(f"the shape-only step failed: {cause}. --confirm 0 skips it.")
+    return [int(line) for line in child.stdout.splitlines()[-len(probes) :]]
+
+
+def confirm_memory(
+    estimator: Estimator, job: Job, count: int | None, best_first: Sequence[Layout]
+) -> dict[Layout, Traced]:
+    """Trace the first `count`. With None, those of the first three that come close to the limit."""
+    usable_gib = job.hardware.usable_bytes() / GIB
+    finalists = best_first[: _FINALISTS if count is None else count]
+    predicted = {layout: estimator.estimate(job.workload, layout).peak_allocated_gib for layout in finalists}
+    layouts = [x for x in finalists if count or predicted[x] > _CLOSE_TO_THE_LIMIT * usable_gib]
+    probes = [_as_the_trainer_runs_it(estimator, job, layout) for layout in layouts]
+    plain, found = Estimator(PRESETS["cpu"], job.workload.dtype), {}
+    for layout, probe, traced in zip(layouts, probes, _traced_bytes(probes) if probes else [], strict=True):
+        costs = plain.costs(probe.workload, Layouts.of([probe.layout]), all_stages=True)
+        described = memory_parts(costs)[probe.fake_stage].sum()
+        excess_gib = max(traced - described, 0) / GIB
+        found[layout] = Traced(
+            peak_allocated_gib=traced / GIB,
+            described_gib=described / GIB,
+            fits=predicted[layout] + excess_gib <= usable_gib,
+        )
+    return found

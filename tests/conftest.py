@@ -1,0 +1,102 @@
+import json
+import os
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before anything imports Ray or torch. No test joins a cluster of the user's, and none leaves loopback.
+os.environ |= {
+    "RAY_ADDRESS": "local",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Other people's measurements and configs, which the project does not hold."""
+    folder = Path(os.environ.get("RAYSEARCH_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the published data is not at {folder}; set RAYSEARCH_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The adapter for an NPU if there is one, else a GPU, else the CPU."""
+    import torch
+
+    from raysearch.rank.devices import open_device
+
+    kind = (
+        "npu" if list(Path("/dev").glob("davinci[0-9]*")) else "cuda" if torch.cuda.is_available() else "cpu"
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        opened = open_device(kind, 0, 1)
+        import raysearch.rank.tasks  # noqa: F401
+    return opened
+
+
+@pytest.fixture(scope="session")
+def as_rank(device):
+    """Makes this process one rank of a job of any size, under the fake process group."""
+    import torch.distributed as dist
+    from megatron.core import parallel_state
+
+    from raysearch.rank.tasks import process_group
+
+    @contextmanager
+    def enter(rank, world_size):
+        try:
+            with process_group("fake", dist.HashStore(), rank, world_size):
+                yield
+        finally:
+            if dist.is_initialized():
+                parallel_state.destroy_model_parallel()
+                dist.destroy_process_group()
+            device.release()
+
+    return enter
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process. Returns the status, the output (parsed if JSON) and the errors."""
+    from raysearch.cli import main
+
+    def call(*words):
+        status = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if "--json" in words and out else out, err
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def two_nodes(tmp_path_factory):
+    """A real Ray cluster on loopback: two nodes with two CPU devices each."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from raysearch.cluster.start import environment, loopback_variables
+
+    variables = loopback_variables(tmp_path_factory.mktemp("home"))
+    with environment({**variables, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}):
+        cluster = Cluster()
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=10**8)
+            ray.init(cluster.address, log_to_driver=False)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
