@@ -60,6 +60,10 @@ Compare = Annotated[
 Measured = Annotated[
     list[str] | None, Option(metavar="PATH", help="A run table or an earlier work directory. Repeatable.")
 ]
+Confirm = Annotated[
+    int | None,
+    Option(metavar="K", help="Confirm K finalists' memory with a shape-only step of megatron-core."),
+]
 Top = Annotated[int | None, Option(metavar="K", help="Candidates to list. [default: 10]")]
 WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where the journal and result.json go.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
@@ -84,6 +88,7 @@ def run(
     validate: Annotated[
         int | None, Option(metavar="K", help="At most K candidates really run. [default: 3]")
     ] = None,
+    confirm: Confirm = None,
     top: Top = None,
     work_dir: WorkDir = None,
     as_json: AsJson = False,
@@ -122,6 +127,7 @@ def plan(
     fix: Fix = None,
     compare: Compare = None,
     measured: Measured = None,
+    confirm: Confirm = None,
     top: Top = None,
     work_dir: WorkDir = None,
     as_json: AsJson = False,

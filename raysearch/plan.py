@@ -1,5 +1,7 @@
 """`raysearch plan`: rank layouts with no cluster, from a preset and whatever was measured before."""
 
+from functools import partial
+
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import rank, with_comparison
 from raysearch.errors import InputError, NothingFitsError, RaysearchError
@@ -8,6 +10,7 @@ from raysearch.inputs.measured import read_measured
 from raysearch.inputs.request import Request
 from raysearch.job.presets import PRESETS
 from raysearch.journal.result import ClusterSize, Result
+from raysearch.search.confirm import confirm_memory
 from raysearch.space.legal import require_space
 
 
@@ -24,7 +27,8 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
     answers: list[Result | RaysearchError] = []
     for job in jobs:
         try:
-            answers.append(rank(estimator, require_space(job), request.top))
+            confirm = partial(confirm_memory, estimator, job, request.confirm or 0)
+            answers.append(rank(estimator, require_space(job), request.top, confirm=confirm))
         except (InputError, NothingFitsError) as error:
             answers.append(error)
     result = next((answer for answer in answers if isinstance(answer, Result)), answers[-1])
@@ -33,7 +37,7 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
 
     sizes = [_size(job.devices, answer) for job, answer in zip(jobs, answers, strict=True) if len(jobs) > 1]
     result = with_comparison(estimator, result, layouts_to_compare(request, result.job))
-    result = result.replace(notes=notes + left_out, sizes=sizes)
+    result = result.replace(notes=notes + left_out + result.notes, sizes=sizes)
     if request.work_dir:
         result = result.replace(work_dir=str(request.work_dir.absolute()))
         result.write(request.work_dir)

@@ -1,6 +1,7 @@
 """`raysearch run`: profile, fit, search, validate."""
 
 import sys
+from functools import partial
 
 if __name__ == "__main__":
     # Before the imports below, so that --help and mistakes in the input are answered at once.
@@ -21,6 +22,7 @@ from raysearch.job.presets import PRESETS
 from raysearch.journal.result import Result
 from raysearch.journal.store import open_journal
 from raysearch.report.progress import Progress
+from raysearch.search.confirm import confirm_memory
 from raysearch.search.guide import Guide
 from raysearch.search.probes import choose_probes
 from raysearch.search.profile import profiler_on
@@ -55,8 +57,9 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
             guide.runs.clear()
         searcher = search(guide, request.validations, request.top, pool, device, journal, progress)
 
-        result = rank(guide.estimator, space, request.top, guide.runs, searcher.refined, work_dir)
-        notes += left_out + skipped + (() if request.hardware else guessed) + searcher.notes
+        confirm = partial(confirm_memory, guide.estimator, job, request.confirm)
+        result = rank(guide.estimator, space, request.top, guide.runs, searcher.refined, work_dir, confirm)
+        notes += left_out + skipped + (() if request.hardware else guessed) + searcher.notes + result.notes
         result = with_comparison(guide.estimator, result, compared).replace(notes=notes)
         result.write(work_dir)
         return result

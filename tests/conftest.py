@@ -70,7 +70,7 @@ def as_rank(device):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs the command line in this process. Returns the status, the output (parsed if JSON) and the errors."""
+    """Runs the command line in this process: its status, its output (parsed if JSON) and its errors."""
     from raysearch.cli import main
 
     def call(*words):

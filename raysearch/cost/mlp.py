@@ -1,6 +1,7 @@
 """The work of a feed-forward sublayer, dense or with experts."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from raysearch.cost.block import Group, Op
 from raysearch.cost.operators import Num
@@ -29,8 +30,8 @@ def busiest_load(p: Parts, experts: Experts) -> Num:
     rows = p.own_tokens * p.x.expert_tp * experts.topk
     spread = p.stack.routing_spread
     variance = spread**2 * p.x.ep / experts.count + (spread > 0) / rows
-    # The expected largest of ep normal draws, to within a few percent from 2 to 1,024.
-    largest = 0.82 * np.log(p.x.ep) ** 0.7 * (1 + 0.3 * (1 - 2 / np.maximum(p.x.ep, 2)))
+    # Blom's formula for the expected largest of ep normal draws.
+    largest = ndtri((p.x.ep - 0.375) / (p.x.ep + 0.25))
     return np.minimum(1 + largest * np.sqrt(variance), p.x.ep)
 
 

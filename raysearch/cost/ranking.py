@@ -1,7 +1,7 @@
 """Puts predictions and real runs together into the result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,17 @@ from raysearch.cost.refine import family, refine, shortlist
 from raysearch.cost.work import model_flops
 from raysearch.job import GIB, Job, Layout
 from raysearch.journal.records import Estimate, Failure, Measurement, TrainingProbe, TrainingReport
-from raysearch.journal.result import Basis, Candidate, Crop, Measured, Refused, Result, Source, SpaceSummary
+from raysearch.journal.result import (
+    Basis,
+    Candidate,
+    Crop,
+    Measured,
+    Refused,
+    Result,
+    Source,
+    SpaceSummary,
+    Traced,
+)
 from raysearch.journal.store import log_path
 from raysearch.space.flags import framework_args
 from raysearch.space.layouts import Layouts
@@ -136,10 +146,12 @@ def rank(
     runs: Sequence[Measurement] = (),
     refined: Mapping[Layout, Layout] | None = None,
     work_dir: Path | None = None,
+    confirm: Callable[[Sequence[Layout]], Mapping[Layout, Traced]] | None = None,
 ) -> Result:
     """The winner is the fastest that was seen to run, if any was. Every run is listed, the failed ones last.
 
     `refined` holds, by family, the layouts that Tune's trials have refined. Without it they are refined here.
+    `confirm` is offered the layouts that have not run whole, the best first.
     """
     job = space.job
     found = shortlist(estimator, space, top + len(runs) + _SPARE_LAYOUTS)
@@ -174,8 +186,11 @@ def rank(
             fitting=found.fitting,
             refused=tuple(Refused(**vars(refusal)) for refusal in space.refusals),
         ),
-        candidates=tuple(_candidates(estimator, job, shown, work_dir)),
+        candidates=tuple(each.replace(traced=traced.get(each.layout)) for each in candidates),
         basis=basis(estimator),
+        notes=tuple(
+            f"{layout} was dropped: a shape-only step shows that it does not fit" for layout in refuted
+        ),
         work_dir=str(work_dir) if work_dir else None,
     )
 

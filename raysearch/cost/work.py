@@ -125,11 +125,13 @@ def step_end(
     kinds = [(parameters, Group("dp", x.dp * x.cp, x.tp))]
     if workload.model.experts:
         kinds.append((expert_parameters, Group("dp", x.expert_dp, x.expert_tp * x.ep)))
+    # Dense and expert weights have an optimizer each, and unless it is overlapped each gathers both.
+    gathers = zero * np.where((x.ep > 1) & (not workload.stack.overlap_param_gather), 2, 1)
     owned = 0
     for count, group in kinds:
         reduce.talk("all_reduce", group, count * grad_bytes, forward=(1 - zero) * (count > 0))
         reduce.talk("reduce_scatter", group, count * grad_bytes, forward=zero * (count > 0))
-        gather.talk("all_gather", group, count * e, forward=zero * (count > 0))
+        gather.talk("all_gather", group, count * e, forward=gathers * (count > 0))
         owned = owned + count / np.where(zero, group.size, 1)
     buffer = (parameters + expert_parameters) * grad_bytes
     # The buffer is zeroed, and scaled before it is reduced.
@@ -137,9 +139,10 @@ def step_end(
     update.ops.append(Op("adam", (owned,), backward=0))
     ends = Group("pp", 2, x.tp * x.cp * x.dp * np.maximum(x.pp - 1, 1))
     update.talk("all_reduce", ends, shared_parameters * grad_bytes, forward=shared_parameters > 0)
-    # The gradient norm, and with sequence parallelism the norms' gradients.
+    # The gradient norm, and with sequence parallelism the gradients of norms and routers.
     update.talk("all_reduce", Group("dp", np.where(zero, x.world_size, x.tp * x.pp), 1), 4, forward=1)
-    norms = workload.model.num_layers / x.pp * 2 * workload.model.hidden_size
+    model = workload.model
+    norms = model.num_layers / x.pp * (2 + (model.experts.count if model.experts else 0)) * model.hidden_size
     update.talk("all_reduce", Group("tp", x.tp, 1), norms * grad_bytes, forward=x.sequence_parallel)
     return reduce, update, gather
 

@@ -57,6 +57,8 @@ class Request(Value):
     """Run tables and earlier work directories to learn from."""
     validations: Whole = Field(3, ge=0, le=1000, alias="validate")
     """At most this many candidates really run."""
+    confirm: Whole | None = Field(None, ge=0, le=100)
+    """How many finalists get a shape-only step to confirm their memory."""
     top: Size = Field(10, le=10_000)
     """How many candidates to list."""
     work_dir: Path | None = None

@@ -1,9 +1,12 @@
-"""What megatron-core 0.16 needs in order to run without Transformer Engine on a current torch."""
+"""What megatron-core 0.16 needs in order to run without Transformer Engine, or as a lone rank."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 
@@ -24,3 +27,17 @@ def mend_megatron() -> None:
         return all_to_all_single(*args, **kwargs)
 
     dist.all_to_all_single = with_plain_sizes
+
+
+def filled_receives() -> AbstractContextManager[object]:
+    """Under the fake process group a received tensor holds garbage, and a NaN would skip the update."""
+    communicate = P2PCommunicator._communicate
+
+    def fill(*args: Any, **kwargs: Any) -> Any:
+        *received, requests = communicate(*args, **kwargs)
+        for tensor in received:
+            if tensor is not None:
+                tensor.detach().uniform_(-1e-3, 1e-3)
+        return *received, requests
+
+    return mock.patch.object(P2PCommunicator, "_communicate", fill)

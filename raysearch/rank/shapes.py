@@ -43,7 +43,7 @@ def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
     from megatron.core.transformer.moe.experts import SequentialMLP
 
     from raysearch.rank.tasks import process_group
-    from raysearch.rank.trainer import Trainer
+    from raysearch.rank.trainer import EQUAL_SHARES, Trainer
 
     run_experts = SequentialMLP.forward
 
@@ -53,8 +53,6 @@ def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
         )
         return run_experts(experts, tokens, shares, probabilities)
 
-    # Routing depends on data, so every expert is padded to an equal share.
-    even = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
     seen = Observation()
     with (
         process_group("fake", dist.HashStore(), probe.fake_rank or 0, probe.layout.world_size),
@@ -67,8 +65,7 @@ def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
         FakeTensorMode(allow_non_fake_inputs=True),
         _ShapeTracker(seen, limit_bytes=sys.maxsize),
     ):
-        settings = even if probe.workload.model.experts else {}
-        trainer = Trainer(device, probe.workload, probe.layout, lambda: None, **settings)
+        trainer = Trainer(device, probe.workload, probe.layout, lambda: None, **EQUAL_SHARES)
         # An update first, to make the optimizer's state.
         trainer.optimizer.step()
         seen.peak_bytes = 0

@@ -4,7 +4,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib.metadata import version
 from typing import Any
@@ -18,6 +18,7 @@ from raysearch.journal.messages import Event, Measured, Task, Working
 from raysearch.journal.records import CollectiveProbe, OperatorProbe, Setup, TrainingProbe
 from raysearch.rank.collectives import groups_of, time_collective
 from raysearch.rank.devices import Device
+from raysearch.rank.mends import filled_receives
 from raysearch.rank.model import enter_layout
 from raysearch.rank.operators import keep_busy, time_operator
 from raysearch.rank.trainer import train
@@ -36,7 +37,8 @@ def process_group(backend: str, store: Any, rank: int, world_size: int) -> Itera
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=_COLLECTIVE_TIMEOUT
     )
-    yield
+    with filled_receives() if backend == "fake" else nullcontext():
+        yield
     # Not after a failure: the process then exits, and a broken group could block here.
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ WARM_UP_STEPS = 2
 MIN_TIMED_STEPS = 3
 MAX_TIMED_STEPS = 30
 _FP16_LOSS_SCALE = 1024.0
+EQUAL_SHARES = MappingProxyType({"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True})
+"""Settings under which no shape depends on the routing."""
 
 Batch = dict[str, torch.Tensor]
 
@@ -143,7 +146,10 @@ def train(device: Device, probe: TrainingProbe, seconds: float, beat: Callable[[
             times_s.append(step())
 
     with device.observe(int(probe.memory_gib * GIB) if probe.memory_gib else None) as seen:
-        trainer = Trainer(device, probe.workload, probe.layout, beat)
+        # A lone rank gets its own tokens back from every peer, which would multiply any imbalance.
+        trainer = Trainer(
+            device, probe.workload, probe.layout, beat, moe_router_force_load_balancing=not real
+        )
         for _ in range(WARM_UP_STEPS):
             seen.peak_bytes = 0
             step()

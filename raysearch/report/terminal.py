@@ -151,6 +151,11 @@ def show_result(console: Console, result: Result) -> None:
     for candidate in result.candidates:
         if (run := candidate.measured) and run.cause:
             say(f"{candidate.layout} failed ({run.status}): {run.cause}. Log: {run.log}")
+        if trace := candidate.traced:
+            say(
+                f"{candidate.layout}: memory confirmed. A shape-only step of the built-in trainer peaks at "
+                f"{figure(trace.peak_allocated_gib)} GiB, and {figure(trace.described_gib)} were expected."
+            )
     for note in result.notes:
         say(f"Note: {note}")
     say(basis_sentence(result.basis, hardware.name, job.devices > hardware.devices_per_node))

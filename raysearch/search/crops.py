@@ -85,5 +85,6 @@ def largest_faithful_run(
             break
     costs = estimator.costs(job.workload, Layouts.of([layout]), all_stages=True)
     stage = int(estimator.path(costs).slowest.argmax())
-    options.append(whole.replace(fake_rank=stage * (layout.world_size // layout.pp)))
+    evenly_routed = job.workload.replace(stack=job.workload.stack.replace(routing_spread=0))
+    options.append(whole.replace(workload=evenly_routed, fake_rank=stage * (layout.world_size // layout.pp)))
     return next((probe for probe in options if _fits(estimator, probe, limit_gib or device_gib)), None)

@@ -19,7 +19,7 @@ from tests.models import TINY, job, workload
     random=st.randoms(use_true_random=True),
 )
 def test_legal_layouts_build_and_step(device, as_rank, name, layers, devices, seq_length, random):
-    from raysearch.rank.trainer import Trainer
+    from raysearch.rank.trainer import EQUAL_SHARES, Trainer
 
     work = workload(TINY[name].replace(num_layers=layers), seq_length, devices * random.choice([1, 2]))
     layouts = Space(job(work, devices)).layouts()
@@ -35,7 +35,7 @@ def test_legal_layouts_build_and_step(device, as_rank, name, layers, devices, se
 
     rank = random.randrange(devices)
     with as_rank(rank, devices):
-        trainer = Trainer(device, work, layout, lambda: None)
+        trainer = Trainer(device, work, layout, lambda: None, **EQUAL_SHARES)
         trainer.step()
     built = [len(chunk.module.decoder.layers) for chunk in trainer.chunks]
     assert built == layers_by_chunk(layers, layout)[layout.stage_of(rank) :: layout.pp]
