@@ -16,6 +16,8 @@ P = TypeVar("P", bound="PhysicalRegressor")
 
 _MAD_TO_SIGMA = 1.4826
 _PRIOR_NOISE_ROWS = 3
+# Without a ceiling, a lone wild row would pass for ordinary noise.
+_WIDEST_NOISE = 0.3
 
 
 def race(parts: Floats, first: slice, second: slice, sharpness: float) -> Floats:
@@ -125,7 +127,9 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             error = (log_y - self._shares(parts, self._logs)[0])[values]
             seen = _MAD_TO_SIGMA * np.median(np.abs(error)) if len(error) else 0.0
             rows = len(error) + _PRIOR_NOISE_ROWS
-            sigma = np.sqrt((len(error) * seen**2 + _PRIOR_NOISE_ROWS * scatter**2) / rows)
+            sigma = min(
+                np.sqrt((len(error) * seen**2 + _PRIOR_NOISE_ROWS * scatter**2) / rows), _WIDEST_NOISE
+            )
         return Likelihood(bound, np.hypot(sigma, own_noise))
 
     def contributions(self, X: ArrayLike) -> Floats:

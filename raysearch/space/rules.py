@@ -53,7 +53,7 @@ def _bad_stages(w: Workload, x: Layouts) -> Any:
     uneven = x.first_stage_layers > 0
     return (
         (first + last + (x.pp * x.vpp - 2) * middle != w.model.num_layers)
-        | (middle < 1)
+        | (np.min([first, middle, last], axis=0) < 1)
         | (uneven != (x.last_stage_layers > 0))
         | (uneven & (x.pp == 1))
         | ((x.vpp > 1) & (np.maximum(first, last) > middle))

@@ -92,7 +92,7 @@ def payloads(block, kind):
 
 @pytest.mark.parametrize(("name", "settings", "rank"), CASES)
 def test_flops_traffic_parameters_and_memory_match_megatron(device, as_rank, name, settings, rank):
-    from raysearch.rank.trainer import Trainer, train
+    from raysearch.rank.trainer import EQUAL_SHARES, Trainer, train
 
     layout = Layout(micro_batch_size=2, **settings)
     dtype = "fp32" if device.kind == "cpu" else "bf16"
@@ -100,24 +100,23 @@ def test_flops_traffic_parameters_and_memory_match_megatron(device, as_rank, nam
     costs, stage = costs_of(work, layout), layout.stage_of(rank)
 
     with as_rank(rank, layout.world_size):
-        trainer = Trainer(device, work, layout, lambda: None)
+        trainer = Trainer(device, work, layout, lambda: None, **EQUAL_SHARES)
         held = sum(weight.numel() for chunk in trainer.chunks for weight in chunk.parameters())
         with Traffic() as traffic:
             trainer.step()
     del trainer
     assert held == (costs.parameters + costs.expert_parameters)[stage, 0]
-    # Real routing is uneven, so a rank's experts get a little more or less than their share.
-    tolerance = 0.15 if work.model.experts else 0.01
     for kind in set(KINDS.values()) - {"send_recv"}:
         described = per_step(costs, stage, lambda block, kind=kind: payloads(block, kind))
         for block, _ in costs.all_work()[-3:]:
             described += np.broadcast_to(payloads(block, kind)[0], layout.pp)[stage]
-        assert traffic.bytes[kind] == pytest.approx(described, rel=tolerance, abs=4096), kind
+        assert traffic.bytes[kind] == pytest.approx(described, rel=0.01, abs=4096), kind
 
     probe = TrainingProbe(workload=work, layout=layout, devices_per_node=8, fake_rank=rank)
     with as_rank(rank, layout.world_size):
         report = train(device, probe, 0, lambda: None)
-    flops_tolerance = tolerance if layout.ep > 1 else 1e-9
+    # Random routing gives a rank's experts a little more or less than their share.
+    flops_tolerance = 0.03 if layout.ep > 1 else 1e-9
     assert report.flops[0] == pytest.approx(per_step(costs, stage, executed_flops), rel=flops_tolerance)
     if device.kind == "cpu":
         # An accelerator's library workspace would dwarf these tiny models.

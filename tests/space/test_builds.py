@@ -1,6 +1,6 @@
 """All that is called legal must build in megatron-core, and take a step."""
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from raysearch.job import Layout
@@ -25,6 +25,7 @@ def test_legal_layouts_build_and_step(device, as_rank, name, layers, devices, se
     layouts = Space(job(work, devices)).layouts()
     # Few micro-batches keep it quick, and picking the degrees first keeps rare ones in play.
     layouts = layouts.take(work.global_batch_size // (layouts.dp * layouts.micro_batch_size) <= 4)
+    assume(len(layouts))
     for dimension in ("interleaved", "tp", "ep"):
         column = getattr(layouts, dimension)
         layouts = layouts.take(column == random.choice(sorted(set(column.tolist()))))

@@ -1,0 +1,36 @@
+# A Ray cluster of Ascend machines that you already have, reached over SSH.
+#
+#   ray up cluster.yaml
+#   ray dashboard cluster.yaml      # forwards the dashboard and job server to 127.0.0.1:8265
+#   ray job submit --working-dir . -- python -m raysearch.run
+#
+# Fill in the addresses and the user. Every machine needs CANN, raysearch[npu], and the same token in
+# ~/.ray/auth_token (`ray get-auth-token --generate` makes one).
+cluster_name: raysearch
+
+provider:
+  type: local
+  head_ip: HEAD_ADDRESS
+  worker_ips: [WORKER_ADDRESS_1, WORKER_ADDRESS_2]
+
+auth:
+  ssh_user: USER_NAME
+
+min_workers: 2
+max_workers: 2
+
+setup_commands: []
+
+# Ranks inherit the environment in which Ray starts, so CANN's must be sourced here.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    source /usr/local/Ascend/ascend-toolkit/set_env.sh &&
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml --resources='{"NPU": 8}'
+
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    source /usr/local/Ascend/ascend-toolkit/set_env.sh &&
+    ray start --address=$RAY_HEAD_IP:6379 --resources='{"NPU": 8}'

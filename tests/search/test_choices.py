@@ -1,0 +1,178 @@
+"""What is probed, what is cropped and what is proposed. Nothing here starts Ray."""
+
+import numpy as np
+import pytest
+
+from raysearch.cluster.pool import Pool
+from raysearch.cost.estimator import Estimator
+from raysearch.cost.ranking import rank
+from raysearch.cost.refine import family
+from raysearch.job import Layout, Stack
+from raysearch.job.presets import PRESETS
+from raysearch.journal.records import Failure, Measurement, Proposal, TrainingProbe, TrainingReport
+from raysearch.journal.result import Traced
+from raysearch.search.crops import largest_faithful_run
+from raysearch.search.guide import Guide
+from raysearch.search.probes import choose_probes, spread_out
+from raysearch.search.searcher import ModelGuidedSearcher
+from raysearch.space.legal import Space
+from raysearch.space.rules import why_illegal
+from tests.models import LLAMA_8B, MIXTRAL, SETUP, job, workload
+
+A100 = Estimator(PRESETS["a100"], "bf16")
+
+
+def big(devices, model=LLAMA_8B, **more):
+    return job(workload(model, 4096, 4 * devices, "bf16", stack=Stack()), devices, "a100", **more)
+
+
+def test_probes_for_a_thousand_devices_fit_on_two_and_are_always_the_same():
+    space = Space(big(1024, LLAMA_8B.replace(experts=MIXTRAL.experts)))
+    probes = choose_probes(A100, space, Pool("cuda", 1, 2), 79.2)
+    assert probes == choose_probes(A100, space, Pool("cuda", 1, 2), 79.2)
+    assert {p.op for p in probes.operators} >= {"linear", "attention", "route", "cross_entropy", "adam"}
+    assert {(p.group_size, p.nodes) for p in probes.collectives} == {(2, 1)}
+    assert len({p.op for p in probes.collectives}) == 5
+    assert {p.workload.model.num_layers // p.layout.pp for p in probes.crops} == {1, 2}
+    assert all(p.layout.world_size == 2 and not why_illegal(p.workload, p.layout) for p in probes.crops)
+    assert all(p.workload.seq_length == 4096 for p in probes.crops)
+
+
+def test_links_between_nodes_are_probed_when_there_are_nodes():
+    probes = choose_probes(A100, Space(big(64)), Pool("cuda", 2, 8), 79.2)
+    assert {p.nodes for p in probes.collectives} == {1, 2}
+
+
+def test_shapes_are_spread_over_the_range():
+    points = 2.0 ** np.arange(17)[:, None]
+    assert np.log2(spread_out(points, 5)).ravel().tolist() == [0, 4, 8, 12, 16]
+
+
+@pytest.mark.parametrize(
+    ("layout", "nodes", "world_size", "fake"),
+    [
+        (Layout(tp=4, dp=4), 2, 16, False),
+        (Layout(tp=4, dp=4), 1, 8, False),
+        (Layout(tp=8, pp=2), 1, 16, True),
+    ],
+)
+def test_the_largest_faithful_run(layout, nodes, world_size, fake):
+    whole = big(16)
+    probe = largest_faithful_run(A100, whole, layout, nodes, 8, 79.2)
+    assert probe.layout.world_size == world_size and probe.fake_stage == (1 if fake else None)
+    assert probe.workload.micro_batches(probe.layout) == whole.workload.micro_batches(layout)
+    assert probe.workload.model == whole.workload.model
+
+
+def test_fewer_replicas_are_not_used_when_zero_would_then_not_fit():
+    layout = Layout(dp=64, zero_stage=1, recompute="full")
+    assert largest_faithful_run(A100, big(64), layout, 1, 2, 79.2).fake_rank == 0
+    assert largest_faithful_run(A100, big(64), layout, 1, 2, 24) is None
+
+
+def real_run(guide, layout, step_time_s):
+    work = guide.job.workload
+    estimate = guide.estimator.estimate(work, layout)
+    peaks = (round(estimate.peak_allocated_gib * 2**30),) * layout.world_size
+    outcome = Failure(status="oom", cause="too large")
+    if step_time_s:
+        outcome = TrainingReport(
+            step_times_s=[step_time_s] * 3, peak_bytes=peaks, flops=[1], losses=[1], grad_norms=[1]
+        )
+    return Measurement(
+        setup=SETUP,
+        probe=TrainingProbe(workload=work, layout=layout, devices_per_node=8),
+        outcome=outcome,
+        proposal=Proposal(
+            workload=work,
+            hardware=guide.job.hardware,
+            layout=layout,
+            predicted=estimate,
+            probe_predicted=estimate,
+        ),
+    )
+
+
+def drive(guide, validate, truth):
+    """Plays Tune's part, with `truth` in place of the devices."""
+    searcher, orders = ModelGuidedSearcher(guide, validate, 3, lambda *_: None), []
+    while (config := searcher.suggest("trial")) != searcher.FINISHED:
+        assert searcher.suggest("another") is None
+        order = config["order"]
+        result = {"layout": order.layout.model_dump_json()}
+        if order.really_run:
+            result["run"] = real_run(guide, order.layout, truth(order.layout)).model_dump_json()
+        searcher.on_trial_complete("trial", result)
+        orders.append(order)
+    return searcher, orders
+
+
+SPACE = Space(big(8, fix={"cp": (1,), "vpp": (1,)}))
+
+
+def as_predicted(layout):
+    return A100.estimate(SPACE.job.workload, layout).step_time_s
+
+
+def test_with_no_validation_the_shortlist_is_only_refined():
+    _, orders = drive(Guide(A100, SPACE), 0, as_predicted)
+    assert [order.really_run for order in orders] == [False] * 3
+
+
+def test_the_search_stops_early_and_each_run_informs_the_next():
+    searcher, orders = drive(Guide(A100, SPACE), 50, as_predicted)
+    runs = [order for order in orders if order.really_run]
+    assert 1 <= len(runs) < 30 and "nothing left is likely to win" in searcher.notes[0]
+    assert [order.estimator.step_time.n_samples_ for order in runs] == list(range(len(runs)))
+    assert len({family(order.layout) for order in orders}) == len(orders)
+
+
+def test_the_search_leaves_a_kind_of_layout_that_proves_slow():
+    favourite = Guide(A100, SPACE).propose()[0]
+
+    def truth(layout):
+        return as_predicted(layout) * (1.3 if layout.tp == favourite.tp else 1)
+
+    guide = Guide(A100, SPACE)
+    searcher, _ = drive(guide, 4, truth)
+    winner = rank(guide.estimator, SPACE, 5, guide.runs, searcher.refined).candidates[0]
+    assert winner.measured and winner.layout.tp != favourite.tp
+
+
+def test_earlier_runs_of_the_same_job_count_and_those_of_another_do_not():
+    guide = Guide(A100, SPACE)
+    drive(guide, 2, as_predicted)
+    _, orders = drive(Guide(guide.estimator, SPACE, guide.runs), 2, as_predicted)
+    assert not any(order.really_run for order in orders)
+    assert not Guide(
+        A100, Space(big(8, fix={"tp": (8,), "zero_stage": (0,), "micro_batch_size": (32,)})), guide.runs
+    ).runs
+    assert not Guide(A100, Space(big(16)), guide.runs).runs
+
+
+def test_the_ranking_keeps_early_predictions_calls_ties_and_lists_failures_last():
+    guide = Guide(A100, SPACE)
+    first, second, third, fourth = guide.best_layouts(4)
+    base_s = 0.8 * as_predicted(first)
+    runs = [
+        real_run(guide, *pair)
+        for pair in ((first, None), (second, 1.005 * base_s), (third, base_s), (fourth, 1.06 * base_s))
+    ]
+    candidates = rank(A100, SPACE, 5, runs).candidates
+    assert [each.layout for each in candidates[:3]] == [third, second, fourth]
+    assert [each.ties_with_best for each in candidates] == [False, True, False, False, False]
+    assert candidates[0].predicted.step_time_s == as_predicted(third)
+    assert (candidates[-1].layout, candidates[-1].measured.status, candidates[3].measured) == (
+        first,
+        "oom",
+        None,
+    )
+
+
+def test_a_finalist_that_a_shape_only_step_refutes_is_dropped():
+    def refute_the_first(layouts):
+        return {layouts[0]: Traced(peak_allocated_gib=99, described_gib=60, fits=False)}
+
+    plain, checked = (rank(A100, SPACE, 3, confirm=confirm) for confirm in (None, refute_the_first))
+    assert checked.candidates[0].layout == plain.candidates[1].layout
+    assert str(plain.candidates[0].layout) in checked.notes[0]
