@@ -4,8 +4,7 @@
 #   ray dashboard cluster.yaml      # forwards the dashboard and job server to 127.0.0.1:8265
 #   ray job submit --working-dir . -- python -m raysearch.run
 #
-# Fill in the addresses and the user. Every machine needs CANN, raysearch[npu], and the same token in
-# ~/.ray/auth_token (`ray get-auth-token --generate` makes one).
+# Fill in the addresses and the user. Every machine needs CANN and raysearch[npu].
 cluster_name: raysearch
 
 provider:
@@ -16,7 +15,6 @@ provider:
 auth:
   ssh_user: USER_NAME
 
-min_workers: 2
 max_workers: 2
 
 setup_commands: []

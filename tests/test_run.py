@@ -195,6 +195,7 @@ def test_a_hung_trial_is_recorded_and_the_search_goes_on(user):
                     "LayoutTrial" in p.cmdline()[0] for p in user.processes()
                 ):
                     return rank
+        return None
 
     wait_until(busy_trial_rank).suspend()
     out, err = process.communicate(timeout=600)

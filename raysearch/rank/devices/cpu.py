@@ -1,11 +1,9 @@
 """A CPU core as a device, with gloo. Its memory is the tracked bytes of live tensors."""
 
-import functools
-import logging
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import psutil
 import torch
 
 from raysearch.rank.devices.base import Device, Observation
+from raysearch.rank.devices.cuda_on_cpu import redirect_cuda_to_cpu
 from raysearch.rank.devices.observers import MemoryTracker
 
 # The rest is left to the interpreters, Ray, gloo's copies and whatever else the machine runs.
@@ -30,7 +29,7 @@ class Cpu(Device):
         self.torch_device = torch.device("cpu")
         self.name = _processor_name()
         self.memory_bytes = int(_ram_bytes() * _USABLE_PART_OF_RAM / local_size)
-        _redirect_cuda_to_cpu()
+        redirect_cuda_to_cpu()
 
     def synchronize(self) -> None:
         pass
@@ -92,72 +91,3 @@ def _ram_bytes() -> int:
     files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     texts = [file.read_text().strip() for file in files if file.exists()]
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
-
-
-class _Inert:
-    """Stands in for a CUDA stream or event: every method does nothing."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    def __getattr__(self, name: str) -> Callable[..., "_Inert"]:
-        return _Inert
-
-
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(factory)
-    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if kwargs.get("device") == "cuda":
-            kwargs["device"] = "cpu"
-        kwargs.pop("pin_memory", None)
-        return factory(*args, **kwargs)
-
-    return make
-
-
-def _redirect_cuda_to_cpu() -> None:
-    """megatron-core names CUDA throughout. Do for the CPU what transfer_to_npu does for Ascend."""
-    tensor_type = torch.Tensor.type
-
-    def cuda_spelling(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        answer = tensor_type(tensor, *args, **kwargs)
-        return answer.replace("torch.", "torch.cuda.") if isinstance(answer, str) else answer
-
-    def set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
-        torch.set_rng_state(state)
-
-    def get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
-        return torch.get_rng_state()
-
-    isend = torch.distributed.isend
-
-    def isend_alias(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Megatron swaps out a tensor's storage right after an asynchronous send. NCCL keeps the old
-        # one alive, but gloo would send freed memory.
-        return isend(tensor.detach(), *args, **kwargs)
-
-    replacements: list[tuple[object, str, object]] = [
-        (torch.cuda, "current_device", lambda: "cpu"),
-        (torch.cuda, "synchronize", _Inert),
-        (torch.cuda, "current_stream", _Inert),
-        (torch.cuda, "stream", nullcontext),
-        (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
-        (torch.cuda, "get_rng_state", get_rng_state),
-        (torch.cuda.random, "get_rng_state", get_rng_state),
-        (torch.distributed, "isend", isend_alias),
-        (torch.distributed.distributed_c10d, "isend", isend_alias),
-        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
-        (torch.Tensor, "type", cuda_spelling),
-    ]
-    factories = ("empty", "full", "ones", "tensor", "zeros")
-    replacements += [(torch, name, _on_cpu(getattr(torch, name))) for name in factories]
-    for owner, name, replacement in replacements:
-        setattr(owner, name, replacement)
-
-    from megatron.core.tensor_parallel import random
-
-    random._set_cuda_rng_state = set_rng_state
-    # It warns whenever the CPU's generator moves along with the device's, and here they are one.
-    logging.getLogger(random.__name__).setLevel(logging.ERROR)
-    # Replaced last, because torch's own modules subclass and inspect it as megatron-core loads them.
-    setattr(torch.cuda, "Stream", _Inert)  # noqa: B010

@@ -1,0 +1,89 @@
+"""megatron-core assumes CUDA and NCCL. This does for a CPU what transfer_to_npu does for Ascend."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+
+class _Inert:
+    """Stands in for a CUDA stream or event: every method does nothing."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Callable[..., "_Inert"]:
+        return _Inert
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def redirect_cuda_to_cpu() -> None:
+    tensor_type = torch.Tensor.type
+
+    def cuda_spelling(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        answer = tensor_type(tensor, *args, **kwargs)
+        return answer.replace("torch.", "torch.cuda.") if isinstance(answer, str) else answer
+
+    def set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
+        torch.set_rng_state(state)
+
+    def get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    isend = torch.distributed.isend
+
+    def isend_alias(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Megatron swaps out a tensor's storage right after an asynchronous send. NCCL keeps the old
+        # one alive, but gloo would send freed memory.
+        return isend(tensor.detach(), *args, **kwargs)
+
+    all_gather = torch.distributed.all_gather
+
+    def all_gather_any_sizes(outputs: list[torch.Tensor], mine: torch.Tensor, group: Any = None) -> None:
+        # Experts that are split across ranks gather unequal numbers of tokens, which gloo refuses.
+        if all(output.shape == mine.shape for output in outputs):
+            all_gather(outputs, mine, group=group)
+            return
+        outputs[group.rank()].copy_(mine)
+        for source, output in enumerate(outputs):
+            torch.distributed.broadcast(output, group=group, group_src=source)
+
+    replacements: list[tuple[object, str, object]] = [
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "synchronize", _Inert),
+        (torch.cuda, "current_stream", _Inert),
+        (torch.cuda, "stream", nullcontext),
+        (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
+        (torch.cuda, "get_rng_state", get_rng_state),
+        (torch.cuda.random, "get_rng_state", get_rng_state),
+        (torch.distributed, "all_gather", all_gather_any_sizes),
+        (torch.distributed, "isend", isend_alias),
+        (torch.distributed.distributed_c10d, "isend", isend_alias),
+        (torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        (torch.Tensor, "type", cuda_spelling),
+    ]
+    factories = ("empty", "full", "ones", "tensor", "zeros")
+    replacements += [(torch, name, _on_cpu(getattr(torch, name))) for name in factories]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+
+    from megatron.core.tensor_parallel import random
+
+    random._set_cuda_rng_state = set_rng_state
+    # It warns whenever the CPU's generator moves along with the device's, and here they are one.
+    logging.getLogger(random.__name__).setLevel(logging.ERROR)
+    # Replaced last, because torch's own modules subclass and inspect it as megatron-core loads them.
+    setattr(torch.cuda, "Stream", _Inert)  # noqa: B010
