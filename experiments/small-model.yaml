@@ -1,4 +1,4 @@
-# The built-in example's model at half its batch, with a memory limit that about a fifth of its layouts pass.
+# The built-in example's model at half its batch, with a memory limit that some of its layouts exceed.
 name: small-model
 model:
   num_layers: 4

@@ -46,6 +46,8 @@ def loopback_variables(scratch_home: Path) -> dict[str, str]:
         "RAYSEARCH_USER_HOME": str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
+        # `ray start` reports even that statistics are off. With no address it cannot.
+        "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
 
