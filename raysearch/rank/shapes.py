@@ -70,6 +70,7 @@ def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
         trainer.optimizer.step()
         seen.peak_bytes = 0
         trainer.step()
+        trainer.close()
     return seen.peak_bytes
 
 

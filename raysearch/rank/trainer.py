@@ -14,6 +14,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_batch_on_this_cp_rank
@@ -87,6 +88,15 @@ class Trainer:
         loss = float(sum(losses)) / (self.workload.tokens * self.layout.tp)
         return loss, math.nan if grad_norm is None else float(grad_norm)
 
+    def close(self) -> None:
+        """Free the model. With ZeRO its hooks form cycles through C++ that the collector cannot see."""
+        for chunk in self.chunks:
+            for parameter in chunk.parameters():
+                vars(parameter).clear()
+            vars(chunk).clear()
+        # Its cache holds on to process groups, and so to their threads and sockets.
+        RotaryEmbedding.forward.cache_clear()
+
     def _batches(self) -> Iterator[Batch]:
         """Each sample comes from a seed of its index, so that every layout sees the same batches."""
         workload, layout = self.workload, self.layout
@@ -154,6 +164,7 @@ def train(device: Device, probe: TrainingProbe, seconds: float, beat: Callable[[
             seen.peak_bytes = 0
             step()
     peaks, flops = across_ranks(device.peak_bytes(seen, timed_steps), seen.flops / WARM_UP_STEPS)
+    trainer.close()
     losses, grad_norms = (
         tuple(value if real and math.isfinite(value) else None for value in series)
         for series in zip(*history, strict=True)

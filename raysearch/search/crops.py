@@ -34,7 +34,7 @@ def _styles(best_first: Layouts, devices: int) -> list[Layout]:
 
 
 def shallow_runs(
-    prior: Estimator, job: Job, best_first: Layouts, devices: int, memory_gib: float
+    prior: Estimator, job: Job, best_first: Layouts, devices: int, device_gib: float
 ) -> list[TrainingProbe]:
     """The model cropped to two depths, on every device of one node."""
     probes = []
@@ -53,8 +53,12 @@ def shallow_runs(
                 micro_batch_size=1, recompute="full", zero_stage=int(style.dp * style.cp > 1)
             )
             for choice in (layout, lean):
-                probe = TrainingProbe(workload=workload, layout=choice, devices_per_node=devices)
-                if not why_illegal(workload, choice) and _fits(prior, probe, memory_gib):
+                probe = TrainingProbe(
+                    workload=workload, layout=choice, devices_per_node=devices, memory_gib=device_gib
+                )
+                if not why_illegal(workload, choice) and _fits(
+                    prior, probe, min(device_gib, job.hardware.memory_gib)
+                ):
                     probes.append(probe)
                     break
     return probes
@@ -71,7 +75,7 @@ def largest_faithful_run(
 
     Every rank of a crop does the work that it would do in the whole job. None if no device can hold that.
     """
-    limit_gib = job.hardware.memory_gib if job.hardware.memory_gib < device_gib else None
+    limit_gib = min(job.hardware.memory_gib, device_gib)
     whole = TrainingProbe(
         workload=job.workload, layout=layout, devices_per_node=per_node, memory_gib=limit_gib
     )
@@ -87,4 +91,4 @@ def largest_faithful_run(
     stage = int(estimator.path(costs).slowest.argmax())
     evenly_routed = job.workload.replace(stack=job.workload.stack.replace(routing_spread=0))
     options.append(whole.replace(workload=evenly_routed, fake_rank=stage * (layout.world_size // layout.pp)))
-    return next((probe for probe in options if _fits(estimator, probe, limit_gib or device_gib)), None)
+    return next((probe for probe in options if _fits(estimator, probe, limit_gib)), None)

@@ -46,7 +46,7 @@ def choose_probes(prior: Estimator, space: Space, pool: Pool, device_gib: float)
     hopeful = found.scores.peak_bytes <= max(1.2 * job.hardware.usable_bytes(), found.scores.peak_bytes.min())
     rows = least(np.where(hopeful, found.scores.step_time_s, np.inf), _MOST_LAYOUTS)
     layouts = found.layouts.take(rows[np.argsort(found.scores.step_time_s[rows], kind="stable")])
-    crops = shallow_runs(prior, job, layouts, pool.per_node, min(device_gib, job.hardware.memory_gib))
+    crops = shallow_runs(prior, job, layouts, pool.per_node, device_gib)
     work = prior.costs(job.workload, layouts).all_work()
     for crop in crops:
         work += prior.costs(crop.workload, Layouts.of([crop.layout])).all_work()

@@ -76,13 +76,14 @@ def _effort_s(probe: Probe, step_s: dict[Probe, float], pool: Pool) -> float:
 def _in_parallel(
     gangs: Sequence[Gang], tasks: Sequence[Sequence[Probe]], step_s: float
 ) -> Iterator[tuple[Probe, Outcome]]:
-    waiting = list(reversed(tasks))
+    # Each gang takes the next task from the one iterator. A closed gang measures nothing.
+    waiting = iter(tasks)
     results: queue.Queue[tuple[Probe, Outcome] | None] = queue.Queue()
 
     def work(gang: Gang) -> None:
         try:
-            while waiting:
-                for result in gang.measure(waiting.pop(), SECONDS_PER_CROP, step_s):
+            for task in waiting:
+                for result in gang.measure(task, SECONDS_PER_CROP, step_s):
                     results.put(result)
         finally:
             results.put(None)
@@ -93,7 +94,6 @@ def _in_parallel(
             for _ in futures:
                 yield from iter(results.get, None)
         except BaseException:
-            waiting.clear()
             for gang in gangs:
                 gang.close()
             raise

@@ -94,8 +94,12 @@ RULES = (
     ),
     Rule(
         "etp",
-        lambda w, x: _expert_width(w) % x.expert_tp != 0,
-        lambda w, x: f"etp={x.etp or x.tp} does not divide an expert's width, {_expert_width(w)}",
+        lambda w, x: _expert_width(w) % x.expert_tp != 0 if w.model.experts else x.etp > 0,
+        lambda w, x: (
+            f"etp={x.etp or x.tp} does not divide an expert's width, {_expert_width(w)}"
+            if w.model.experts
+            else f"etp={x.etp} needs a model with experts"
+        ),
     ),
     Rule(
         "ep",

@@ -129,6 +129,13 @@ class TestFourRanksOnTwoNodes:
 
 
 class TestFaults:
+    def test_warm_ranks_do_not_pile_up_threads(self, two):
+        counts = []
+        for _ in range(3):
+            outcome(two, probe(dp=2, zero_stage=1, micro_batch_size=4))
+            counts.append(ranks()[0].num_threads())
+        assert max(counts) - min(counts) < 3
+
     def test_passing_the_memory_limit_is_out_of_memory(self, two):
         peak_gib = outcome(two, probe(pp=2)).peak_allocated_gib
         assert isinstance(outcome(two, probe(pp=2, memory_gib=1.02 * peak_gib)), TrainingReport)

@@ -1,5 +1,6 @@
 """The contract of a device adapter, run on whichever device is present."""
 
+import gc
 import math
 
 import pytest
@@ -115,6 +116,21 @@ def test_trains_in_every_precision(measure, model, dtype):
     assert all(0.1 < norm < 20 for norm in report.grad_norms)
     assert len(report.step_times_s) == 3 and len(report.losses) == 5
     assert report.flops[0] > 0 and report.peak_bytes[0] > 0
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_warm_rank_keeps_nothing_of_a_finished_run(measure, dtype):
+    def leftovers():
+        layout = Layout(dp=2, ep=2, zero_stage=1)
+        measure(
+            TrainingProbe(
+                workload=workload(DEEPSEEK, 16, 2, dtype), layout=layout, devices_per_node=1, fake_rank=0
+            )
+        )
+        kept = (torch.nn.Module, torch.nn.Parameter, torch.distributed.ProcessGroup)
+        return sum(issubclass(type(each), kept) for each in gc.get_objects())
+
+    assert leftovers() == leftovers()
 
 
 def test_groups_are_disjoint_and_cross_nodes_as_asked():
