@@ -49,6 +49,7 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     Attributes:
         multipliers_: one for each part.
+        noise_: the relative scatter that nothing explains.
         n_samples_: rows that it was fitted on.
     """
 
@@ -92,7 +93,7 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         self._residuals = Residuals(
             prior, shares, self._coordinates(X), target + shares @ self._logs, variance + own_noise**2
         )
-        self.multipliers_ = np.exp(self._logs)
+        self.multipliers_, self.noise_ = np.exp(self._logs), self._residuals.noise
         self.n_features_in_, self.n_samples_ = X.shape[1], len(y)
         return self
 

@@ -47,6 +47,11 @@ class Estimator:
         self.probed = self.timing.probed(dtype)
         self._fit_runs(measurements)
 
+    @property
+    def run_noise(self) -> float:
+        """Between identical runs: the preset's figure, or the scatter of the runs seen if that is more."""
+        return max(self.hardware.run_noise, self.step_time.noise_ if self.step_time.n_samples_ > 1 else 0)
+
     def refitted(self, measurements: Sequence[Measurement]) -> "Estimator":
         """A copy fitted to these whole runs. The operator and collective probes are taken as unchanged."""
         other = copy.copy(self)

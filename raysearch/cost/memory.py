@@ -86,6 +86,11 @@ def memory_parts(c: Costs) -> Floats:
     largest = np.minimum(((count > 0) * c.per_block("largest_parameter")).max(0), _owned_parameters(c))
     update = 4 * largest * (not stack.fused_kernels) + _main_gradient_bytes(c)
 
+    if c.hardware.device == "cpu":
+        # gloo's reduce-scatter works on a copy of the whole gradient buffer.
+        copied = np.maximum(c.parameters, c.expert_parameters) * workload.grad_bytes
+        update = np.maximum(update, x.zero_stage * copied)
+
     # Each moment: the activations, the part of them that is routed, and the temporaries.
     flying = in_flight * routed_per_layer
     spent = np.minimum(first, in_flight) / np.maximum(in_flight, 1)

@@ -55,7 +55,7 @@ def is_whole(run: Measurement) -> bool:
 
 
 def belief_after(estimator: Estimator, run: Measurement) -> Belief:
-    proposal, outcome, noise = run.proposal, run.outcome, estimator.hardware.run_noise
+    proposal, outcome, noise = run.proposal, run.outcome, estimator.run_noise
     assert proposal
     step_time_s = None
     if isinstance(outcome, Failure):
@@ -164,7 +164,7 @@ def rank(
         layouts = [refined.get(family(layout), layout) for layout in layouts]
     estimates = estimator.estimates(estimator.costs(job.workload, Layouts.of(layouts))) if layouts else []
     predicted = [
-        Belief(layout, estimate, estimate.step_time_s, job.hardware.run_noise)
+        Belief(layout, estimate, estimate.step_time_s, estimator.run_noise)
         for layout, estimate in zip(layouts, estimates, strict=True)
         if estimate.fits
     ]

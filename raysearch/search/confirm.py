@@ -71,7 +71,8 @@ def confirm_memory(
     predicted = {layout: estimator.estimate(job.workload, layout).peak_allocated_gib for layout in finalists}
     layouts = [x for x in finalists if count or predicted[x] > _CLOSE_TO_THE_LIMIT * usable_gib]
     probes = [_as_the_trainer_runs_it(estimator, job, layout) for layout in layouts]
-    plain, found = Estimator(PRESETS["cpu"], job.workload.dtype), {}
+    # Described for an accelerator, since a trace has none of gloo's copies, but with no library workspace.
+    plain, found = Estimator(PRESETS["a100"].replace(workspace_mib=0), job.workload.dtype), {}
     for layout, probe, traced in zip(layouts, probes, _traced_bytes(probes) if probes else [], strict=True):
         costs = plain.costs(probe.workload, Layouts.of([probe.layout]), all_stages=True)
         described = memory_parts(costs)[probe.fake_stage].sum()

@@ -11,8 +11,10 @@ import pytest
 
 from raysearch.cluster.gang import Gang
 from raysearch.cluster.pool import Pool, find_pool, reserve
+from raysearch.cost.estimator import Estimator
 from raysearch.errors import ClusterError
 from raysearch.job import Layout
+from raysearch.job.presets import PRESETS
 from raysearch.journal.records import CollectiveProbe, OperatorProbe, TrainingProbe, TrainingReport
 from tests.models import LLAMA, TINY, workload
 
@@ -128,7 +130,12 @@ class TestFourRanksOnTwoNodes:
         assert list(results) == probes and all(timing.time_s > 0 for timing in results.values())
 
 
-class TestFaults:
+class TestTwoRanks:
+    def test_the_description_knows_gloos_copy_of_the_gradients(self, two):
+        sharded = probe(dp=2, zero_stage=1, recompute="full")
+        described_gib = Estimator(PRESETS["cpu"], "fp32").estimate_probe(sharded).peak_allocated_gib
+        assert described_gib == pytest.approx(outcome(two, sharded).peak_allocated_gib, rel=0.02)
+
     def test_warm_ranks_do_not_pile_up_threads(self, two):
         counts = []
         for _ in range(3):
