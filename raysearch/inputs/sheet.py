@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -99,7 +100,9 @@ def _column_name(header: str) -> str:
 
 
 def _clean(cell: object) -> str:
-    text = "" if cell is None else re.sub("[\u200b\ufeff]", "", str(cell)).strip()
+    text = (
+        "" if cell is None else re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFKC", str(cell))).strip()
+    )
     # Spreadsheets mark text with a leading apostrophe, and exports protect it as ="...".
     return re.sub(r'^="(.*)"$', r"\1", text.removeprefix("'")).replace("\u2212", "-")
 

@@ -48,7 +48,7 @@ class Guide:
         return list(shortlist(self.estimator, self._space, count).layouts)
 
     def propose(self, skip: Sequence[Layout] = ()) -> tuple[Layout, float] | None:
-        """The untried layout with the most expected gain, and the best chance that any has of winning."""
+        """The untried layout that is predicted fastest, and the best chance that any has of winning."""
         beliefs = [belief_after(self.estimator, run) for run in self.runs]
         failed = {family(belief.layout) for belief in beliefs if not belief.step_time_s}
         fitting = self.best_layouts(_CONSIDERED + len(beliefs) + len(skip))
@@ -65,11 +65,9 @@ class Guide:
         )
         log_s, sigma = np.log(estimator.step_time.predict(X)), estimator.step_time.predict_log_std(X)
         times_s = [belief.step_time_s for belief in beliefs if belief.step_time_s]
-        if not times_s:
-            return open_layouts[int(log_s.argmin())], 1.0
-        z = (np.log(min(times_s)) - self.job.hardware.run_noise - log_s) / sigma
-        gain = sigma * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
-        return open_layouts[int(gain.argmax())], float(ndtr(z).max())
+        bar = np.log(min(times_s, default=np.inf)) - self.job.hardware.run_noise
+        # Exploring does not pay in so few runs: a slow one already counts against all that are like it.
+        return open_layouts[int(log_s.argmin())], float(ndtr((bar - log_s) / sigma).max())
 
 
 def _recomputes_needlessly(layout: Layout, workable: set[Layout]) -> bool:

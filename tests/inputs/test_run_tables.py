@@ -38,6 +38,7 @@ VARIANTS = {
     "semicolons and decimal commas": joined(ROWS, ";", lambda c: c.replace(".", ",")),
     "tabs": joined(ROWS, "\t"),
     "byte-order mark": "\ufeff" + CLEAN,
+    "full-width digits": CLEAN.replace("9.5", "\uff19\uff0e\uff15"),
     "upper case": CLEAN.upper(),
     "spaces": joined(ROWS[:1], cell=lambda c: f" {c.replace('_', ' ')} ") + "\n" + joined(ROWS[1:], ", "),
     "yes and no": CLEAN.replace("true", "yes").replace("false", "0"),
