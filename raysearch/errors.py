@@ -19,3 +19,7 @@ class NothingFitsError(RaysearchError):
 
 class ClusterError(RaysearchError):
     """The cluster cannot run the work."""
+
+
+class NoDevicesError(ClusterError):
+    """The devices that were asked for do not come."""

@@ -1,159 +1,200 @@
 """A gang of ranks, one on each device of some nodes, under a watchdog."""
 
+import math
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any
 
-import ray
-from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raysearch.cluster.node import Node
+from raysearch.cluster.command import Command, Ended, Host, RankEnd
+from raysearch.cluster.node import Happening
 from raysearch.cluster.pool import Pool
+from raysearch.cluster.ranks import Ranks, RanksError, how_it_ended, joined_log
 from raysearch.errors import ClusterError
 from raysearch.journal.messages import EVENTS, Died, Done, Event, Measured, Ready, Task, Working
-from raysearch.journal.records import Failure, FailureStatus, Outcome, Probe
+from raysearch.journal.records import Failure, Outcome, Probe
 
-_START_TIMEOUT_S = 300
-_CALL_TIMEOUT_S = 60
+WARM_RANKS = Command(("-m", "raysearch.rank"), own=True, inherits_store=True)
+START_TIMEOUT_S = 300
 _POLL_S = 1.0
 # After one rank dies the others report a broken connection. This long lets the true cause arrive too.
 _GRACE_S = 0.3
+_WARM_TAIL_BYTES, _COMMAND_TAIL_BYTES = 2**14, 2**20
 
 
-class _GangError(Exception):
-    def __init__(self, status: FailureStatus, cause: str, rank: int | None = None) -> None:
-        self.status, self.cause, self.rank = status, cause, rank
+class StartError(ClusterError):
+    """The ranks never became ready."""
+
+    def __init__(self, failure: Failure) -> None:
+        last_line = failure.log.strip().rpartition("\n")[2]
+        detail = f" ({last_line})" if "the process exited" in failure.cause else ""
+        super().__init__(f"the ranks did not start: {failure.cause}{detail}")
+        self.failure = failure
 
 
 class Gang:
     """Its ranks stay alive between tasks, and are started afresh after a failure."""
 
-    def __init__(self, pool: Pool, group: PlacementGroup, bundles: Sequence[int]) -> None:
-        self.pool, self._group, self._bundles = pool, group, bundles
-        self._world_size = pool.per_node * len(bundles)
-        self._nodes: list[Any] = []
-        self._polls: dict[Any, Any] = {}
+    def __init__(
+        self,
+        pool: Pool,
+        group: PlacementGroup,
+        bundles: Sequence[int],
+        purpose: str = "gang",
+        program: Command = WARM_RANKS,
+    ) -> None:
+        """`purpose` names its actors. `program` is what serves `measure`."""
+        self.pool, self.purpose, self._group, self._bundles = pool, purpose, group, bundles
+        self._program = program
+        self.hosts: list[Host] = []
+        """Where its ranks last ran, in their order."""
+        self._ranks: Ranks | None = None
         self._ready: Ready | None = None
-        self._closed = False
+        self._closed = threading.Event()
+        self._stopping = threading.Lock()
 
     def start(self) -> Ready:
         """Start the ranks unless they are running, and say what they run on."""
         try:
             return self._start()
-        except _GangError as error:
-            log = self._stop()
-            last_line = log.strip().rpartition("\n")[2]
-            detail = f" ({last_line})" if "the process" in error.cause else ""
-            raise ClusterError(f"the ranks did not start: {error.cause}{detail}") from error
+        except RanksError as error:
+            raise StartError(self._ended_by(error)) from error
 
     def measure(
         self, probes: Sequence[Probe], seconds: float = 0, step_s: float = 0
     ) -> Iterator[tuple[Probe, Outcome]]:
         """An outcome for every probe, as each arrives. `step_s`, the expected step time, adds patience."""
         left = list(probes)
-        while left and not self._closed:
+        while left and not self._closed.is_set():
             task, at = Task(probes=tuple(left), seconds=seconds), {}
             try:
                 self._start()
-                self._call("send", task.model_dump_json())
+                more = f" and {len(left) - 1} more" * (len(left) > 1)
+                self._running().send(task.model_dump_json(), f"measure {left[0]}{more}")
                 for rank, event in self._events(Done, self.pool.stall_timeout_s + 5 * step_s):
                     if isinstance(event, Working):
                         at[rank] = task.probes[event.probe_index]
                     elif isinstance(event, Measured):
                         left.remove(task.probes[event.probe_index])
                         yield task.probes[event.probe_index], event.outcome
-            except _GangError as error:
-                log = self._stop()
+            except RanksError as error:
+                failure = self._ended_by(error)
                 suspects = [at.get(error.rank or 0), *at.values(), *left]
                 blamed = next((probe for probe in suspects if probe in left), None)
-                if blamed and not self._closed:
+                if blamed and not self._closed.is_set():
                     left.remove(blamed)
-                    yield blamed, Failure(status=error.status, cause=error.cause, log=log)
+                    yield blamed, failure
+
+    def execute(self, command: Command, patience_s: float, start_s: float = START_TIMEOUT_S) -> Ended:
+        """Run a command once on each device, in place of the warm ranks. The first failure ends them all.
+
+        Some rank must write a line to its pipe within `start_s`, and after that every `patience_s`.
+        """
+        self._stop()
+        size = self.pool.per_node * len(self._bundles)
+        lines, statuses, failure = [list[str]() for _ in range(size)], dict[int, int](), None
+        try:
+            self._launch(command)
+            for rank, what in self._watch(max(start_s, patience_s), patience_s):
+                if isinstance(what, str):
+                    lines[rank].append(what)
+                    continue
+                statuses[rank] = what
+                if len(statuses) == size and not any(statuses.values()):
+                    break
+        except RanksError as error:
+            failure = error.failure
+        outputs, files = self._stop(_COMMAND_TAIL_BYTES, with_files=True)
+        ends = tuple(RankEnd(statuses.get(r), tuple(lines[r]), outputs.get(r, "")) for r in range(size))
+        return Ended(ends, failure and failure.replace(log=failure.log + joined_log(outputs)), files)
 
     def close(self) -> None:
         """End the ranks for good. May be called from another thread."""
-        self._closed = True
+        self._closed.set()
         self._stop()
+
+    def _running(self) -> Ranks:
+        if (ranks := self._ranks) is None or self._closed.is_set():
+            raise RanksError(Failure(status="error", cause="the gang was closed"))
+        return ranks
+
+    def _launch(self, command: Command) -> None:
+        with self._stopping:
+            if not self._closed.is_set():
+                self._ranks = Ranks(self.pool, self._group, self._bundles, self.purpose)
+        self.hosts = self._running().hosts(max(min(START_TIMEOUT_S, self.pool.ends_at - time.time()), 30))
+        self._running().start(command)
 
     def _start(self) -> Ready:
         if self._ready:
             return self._ready
-        if self._closed:
-            raise _GangError("error", "the gang was closed")
-        pool, resources = self.pool, self.pool.bundles[0]
-        self._nodes = [
-            ray.remote(Node)
-            .options(
-                num_cpus=resources.get("CPU", 0),
-                num_gpus=resources.get("GPU", 0),
-                resources={name: n for name, n in resources.items() if name not in ("CPU", "GPU")},
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
-            )
-            .remote()
-            for bundle in self._bundles
-        ]
-        (store,) = _get([self._nodes[0].listen.remote(len(self._nodes) == 1)], _START_TIMEOUT_S)
-        shares = (range(first, first + pool.per_node) for first in range(0, self._world_size, pool.per_node))
-        starts = [
-            node.start.remote(pool.kind, ranks, self._world_size, store)
-            for node, ranks in zip(self._nodes, shares, strict=False)
-        ]
-        _get(starts, _START_TIMEOUT_S)
-        ready = [event for _, event in self._events(Ready, _START_TIMEOUT_S) if isinstance(event, Ready)]
+        self._launch(self._program)
+        ready = [event for _, event in self._events(Ready, START_TIMEOUT_S) if isinstance(event, Ready)]
+        if other := next((each.setup for each in ready if each.setup != ready[0].setup), None):
+            cause = f"the devices differ, and one fit cannot cover both {ready[0].setup} and {other}"
+            raise RanksError(Failure(status="error", cause=cause))
         self._ready = min(ready, key=lambda event: event.memory_gib)
         return self._ready
 
-    def _call(self, method: str, *arguments: object) -> list[Any]:
-        return _get([getattr(node, method).remote(*arguments) for node in self._nodes], _CALL_TIMEOUT_S)
-
     def _events(self, last: type, patience_s: float) -> Iterator[tuple[int, Event]]:
-        """Events until every rank has sent a `last`. Silence from all of them for too long is a stall."""
-        waiting, deadline = set(range(self._world_size)), time.monotonic() + patience_s
-        deaths: list[tuple[int, Died]] = []
-        while waiting and time.monotonic() < deadline and not self._closed:
-            for rank, event in self._poll(_GRACE_S if deaths else _POLL_S):
+        """The warm ranks' events, until every one has sent a `last`."""
+        waiting, deaths = set(range(self._running().world_size)), dict[int, Died]()
+        try:
+            for rank, what in self._watch(patience_s, patience_s, exits_fail=True):
+                event = EVENTS.validate_json(what) if isinstance(what, str) else None
                 if isinstance(event, Died):
-                    deadline = deadline if deaths else time.monotonic() + _GRACE_S
-                    deaths.append((rank, event))
-                    continue
+                    deaths[rank] = event
+                elif event:
+                    yield rank, event
                 if isinstance(event, last):
                     waiting.discard(rank)
-                deadline = deadline if deaths else time.monotonic() + patience_s
-                yield rank, event
-        if deaths:
-            rank, death = max(deaths, key=lambda item: (item[1].status == "oom", item[1].by_signal))
-            raise _GangError(death.status, f"rank {rank}: {death.cause}", rank)
-        if waiting:
-            raise _GangError("timeout", f"no progress for {patience_s:.0f} s", min(waiting))
+                    if not waiting:
+                        return
+        except RanksError as error:
+            if not deaths or (
+                error.failure.fault != "other" and all(d.status != "oom" for d in deaths.values())
+            ):
+                raise
+            rank, death = max(deaths.items(), key=lambda item: item[1].status == "oom")
+            raise RanksError(
+                Failure(status=death.status, cause=f"rank {rank}: {death.cause}"), rank
+            ) from error
 
-    def _poll(self, wait_s: float) -> list[tuple[int, Event]]:
-        for node in self._nodes:
-            if node not in self._polls.values():
-                self._polls[node.events.remote(wait_s)] = node
-        finished, _ = ray.wait(list(self._polls), timeout=2 * wait_s) if self._polls else ([], [])
-        for call in finished:
-            self._polls.pop(call, None)
-        batches = _get(finished, _CALL_TIMEOUT_S)
-        return [(rank, EVENTS.validate_json(line)) for batch in batches for rank, line in batch]
+    def _watch(self, first_s: float, patience_s: float, exits_fail: bool = False) -> Iterator[Happening]:
+        """All that happens, until the caller has seen enough. A failed rank or a silence raises."""
+        allowed_s, failed = first_s, dict[int, int]()
+        deadline = time.monotonic() + allowed_s
+        while time.monotonic() < deadline:
+            if time.time() > self.pool.ends_at:
+                raise RanksError(Failure(status="timeout", fault="budget", cause="the budget ran out"))
+            for rank, what in self._running().poll(_GRACE_S if failed else _POLL_S):
+                if isinstance(what, int) and (what or exits_fail):
+                    deadline = min(deadline if failed else math.inf, time.monotonic() + _GRACE_S)
+                    failed[rank] = what
+                elif not failed:
+                    allowed_s, deadline = patience_s, time.monotonic() + patience_s
+                yield rank, what
+        if not failed:
+            raise RanksError(Failure(status="timeout", cause=f"no progress for {allowed_s:.0f} s"))
+        rank, status = max(failed.items(), key=lambda item: item[1] < 0)
+        # SIGHUP, SIGINT, SIGKILL and SIGTERM come from outside. Other signals are the rank's own crash.
+        killed = -status in (1, 2, 9, 15)
+        cause = f"rank {rank}: {how_it_ended(status)}"
+        raise RanksError(Failure(status="error", fault="killed" if killed else "other", cause=cause), rank)
 
-    def _stop(self) -> str:
-        nodes, logs = self._nodes, []
-        self._nodes, self._polls, self._ready = [], {}, None
-        for node, call in [(node, node.stop.remote()) for node in nodes]:
-            # An actor that cannot answer has lost its ranks already, or loses them when it is killed.
-            with suppress(_GangError):
-                logs += _get([call], _CALL_TIMEOUT_S)
-            ray.kill(node)
-        return "".join(logs)
+    def _ended_by(self, error: RanksError) -> Failure:
+        outputs, _ = self._stop()
+        return error.failure.replace(log=error.failure.log + joined_log(outputs))
 
-
-def _get(calls: list[Any], timeout_s: float) -> list[Any]:
-    try:
-        return list(ray.get(calls, timeout=timeout_s))
-    except GetTimeoutError as error:
-        raise _GangError("timeout", f"a node did not answer for {timeout_s:.0f} s") from error
-    except RayError as error:
-        raise _GangError("error", f"a node's actor failed: {str(error).strip().splitlines()[-1]}") from error
+    def _stop(
+        self, tail_bytes: int = _WARM_TAIL_BYTES, with_files: bool = False
+    ) -> tuple[dict[int, str], dict[str, bytes]]:
+        with self._stopping:
+            ranks, self._ranks, self._ready = self._ranks, None, None
+            if ranks is None:
+                return {}, {}
+            try:
+                return ranks.stop(tail_bytes), ranks.files() if with_files else {}
+            finally:
+                ranks.close()

@@ -2,48 +2,74 @@
 
 import os
 import queue
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 import ray
 
-from raysearch.cluster.variables import rank_variables
+from raysearch.cluster.command import Command, Host
+from raysearch.cluster.keeper import SCRATCH_VARIABLE, Keeper
+from raysearch.cluster.variables import VISIBLE_DEVICES, device_variables, free_hccl_base, rank_variables
 from raysearch.job import DeviceKind
-from raysearch.journal.messages import Died
 
-_LOG_TAIL_BYTES = 8_000
+Happening = tuple[int, str | int]
+"""A rank, with a line that it wrote to its pipe or with its exit status."""
+
+_DEVICE_FILES: tuple[tuple[DeviceKind, str], ...] = (("npu", "davinci[0-9]*"), ("cuda", "nvidia[0-9]*"))
+# A rank's own children may keep its pipe open after it has exited.
+_LAST_LINES_S = 1.0
 
 
 class Node:
-    """Its ranks end with it, however it ends: see `rank.__main__`."""
+    """Its ranks end with it, however it ends: see `keeper`."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str, resource: str, kinds: tuple[DeviceKind, ...]) -> None:
+        """Of `kinds`, the first whose devices are on this node is used, and else the very first."""
+        self._label = label
+        present = [kind for kind, pattern in _DEVICE_FILES if any(Path("/dev").glob(pattern))]
+        self._kind = next((kind for kind in kinds if kind in present), kinds[0])
+        self._ids = sorted(
+            ray.get_runtime_context().get_accelerator_ids().get(resource, []),
+            key=lambda each: (len(each), each),
+        )
         self._ranks: dict[int, tuple[subprocess.Popen[str], IO[bytes]]] = {}
-        self._events: queue.Queue[tuple[int, str]] = queue.Queue()
+        self._events: queue.Queue[Happening] = queue.Queue()
         self._listener: socket.socket | None = None
+        self._keeper: Keeper | None = None
+        self._scratch = Path()
 
-    def listen(self, on_one_node: bool) -> tuple[str, int]:
-        """Open the port of the ranks' store. Rank 0 inherits the socket, so nothing can take it meanwhile."""
+    def __repr__(self) -> str:
+        return self._label
+
+    def host(self) -> Host:
+        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return Host(node_id, socket.gethostname(), address, self._kind, tuple(self._ids))
+
+    def open_ports(self, on_one_node: bool) -> dict[str, str]:
+        """On the gang's first node: the variables that tell every rank where to meet."""
         host = "127.0.0.1" if on_one_node else ray.util.get_node_ip_address()
         self._listener = socket.create_server((host, 0))
-        return host, self._listener.getsockname()[1]
+        ports = {"MASTER_ADDR": host, "MASTER_PORT": str(self._listener.getsockname()[1])}
+        return ports | ({"HCCL_IF_BASE_PORT": str(free_hccl_base(host))} if self._kind == "npu" else {})
 
-    def start(self, kind: DeviceKind, ranks: range, world_size: int, store: tuple[str, int]) -> None:
-        self._events = queue.Queue()
-        variables = {
-            **os.environ,
-            **rank_variables(kind, on_one_node=len(ranks) == world_size),
-            "MASTER_ADDR": store[0],
-            "MASTER_PORT": str(store[1]),
-            "WORLD_SIZE": str(world_size),
-            "LOCAL_WORLD_SIZE": str(len(ranks)),
-        }
+    def start(self, command: Command, ranks: range, world_size: int, ports: Mapping[str, str]) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="raysearch-ranks-"))
+        self._keeper = Keeper(str(self._scratch))
+        (self._scratch / "out").mkdir()
+        for name, content in command.files.items():
+            (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._scratch / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        if self._listener and not command.inherits_store:
+            self._listener.close()
+            self._listener = None
+        variables = {**self._variables(command, ranks, world_size), **ports}
         for local_rank, rank in enumerate(ranks):
             reading, writing = os.pipe()
             inherited = {"RAYSEARCH_EVENTS_FD": writing}
@@ -52,8 +78,9 @@ class Node:
             own = {**inherited, "RANK": rank, "LOCAL_RANK": local_rank}
             log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the rank
             process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "raysearch.rank"],
+                [sys.executable, "-u", *command.argv] if command.own else command.argv,
                 env=variables | {name: str(value) for name, value in own.items()},
+                cwd=command.directory or self._scratch,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -61,12 +88,27 @@ class Node:
                 start_new_session=True,
                 text=True,
             )
+            self._keeper.watch(process.pid)
             os.close(writing)
             self._ranks[rank] = (process, log)
             threading.Thread(target=_relay, args=(rank, process, reading, self._events), daemon=True).start()
         if self._listener:
             self._listener.close()
-            self._listener = None
+
+    def _variables(self, command: Command, ranks: range, world_size: int) -> dict[str, str]:
+        settings = rank_variables if command.own else device_variables
+        base = {**os.environ, **settings(self._kind, len(ranks) == world_size, self.host().address)}
+        masks = VISIBLE_DEVICES.values()
+        variables = base | {name: value for name, value in command.variables.items() if name not in masks}
+        if self._ids and self._kind != "cpu":
+            # Ray sets the mask that goes with the resource's name, which may not be this adapter's.
+            variables[VISIBLE_DEVICES[self._kind]] = ",".join(self._ids)
+        return variables | {
+            SCRATCH_VARIABLE: str(self._scratch),
+            "WORLD_SIZE": str(world_size),
+            "LOCAL_WORLD_SIZE": str(len(ranks)),
+            "GROUP_RANK": str(ranks[0] // len(ranks)),
+        }
 
     def send(self, line: str) -> None:
         for process, log in self._ranks.values():
@@ -75,8 +117,8 @@ class Node:
             with suppress(BrokenPipeError):
                 print(line, file=process.stdin, flush=True)
 
-    def events(self, wait_s: float) -> list[tuple[int, str]]:
-        """(rank, JSON) for what has happened. Waits for the first."""
+    def events(self, wait_s: float) -> list[Happening]:
+        """What has happened since the last call. Waits for the first."""
         found = []
         with suppress(queue.Empty):
             found.append(self._events.get(timeout=wait_s))
@@ -84,34 +126,46 @@ class Node:
                 found.append(self._events.get_nowait())
         return found
 
-    def stop(self) -> str:
-        """End the ranks and all that they started, and return the end of their output."""
-        tails = []
-        for rank, (process, log) in self._ranks.items():
-            if process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    def stop(self, tail_bytes: int) -> dict[int, str]:
+        """End the ranks and all that they started, and return the end of each one's output."""
+        if self._keeper:
+            self._keeper.end_ranks()
+        tails = {}
+        for rank, (_, log) in self._ranks.items():
             with log:
-                log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-                tails.append(f"--- rank {rank} ---\n{log.read().decode(errors='replace')}\n")
+                log.seek(max(log.seek(0, os.SEEK_END) - tail_bytes, 0))
+                tails[rank] = log.read().decode(errors="replace")
         self._ranks = {}
-        return "".join(tails)
+        return tails
+
+    def left_files(self) -> dict[str, int]:
+        """The size in bytes of each file in out/."""
+        out = self._scratch / "out"
+        paths = out.rglob("*") if self._keeper else ()
+        return {
+            str(p.relative_to(out)): p.stat().st_size for p in paths if p.is_file() and not p.is_symlink()
+        }
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        with (self._scratch / "out" / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.close()
+            self._keeper = None
 
 
-def _relay(
-    rank: int, process: "subprocess.Popen[str]", pipe: int, events: "queue.Queue[tuple[int, str]]"
-) -> None:
-    with os.fdopen(pipe) as lines:
-        for line in lines:
-            if line.endswith("\n"):
-                events.put((rank, line))
+def _relay(rank: int, process: "subprocess.Popen[str]", pipe: int, events: "queue.Queue[Happening]") -> None:
+    def read() -> None:
+        with os.fdopen(pipe, errors="replace") as lines:
+            for line in lines:
+                if line.endswith("\n"):
+                    events.put((rank, line[:-1]))
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
     status = process.wait()
-    how = (
-        f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        if status < 0
-        else f"exited with {status}"
-    )
-    events.put(
-        (rank, Died(status="error", cause=f"the process {how}", by_signal=status < 0).model_dump_json())
-    )
+    reader.join(_LAST_LINES_S)
+    events.put((rank, status))

@@ -1,75 +1,233 @@
-"""The devices that a cluster offers, and placement groups on them."""
+"""The devices that a run may use, and placement groups on them."""
 
+import math
+import secrets
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from raysearch.errors import ClusterError
+from raysearch.cluster.offer import Autoscaler, find_autoscaler, live_nodes
+from raysearch.errors import ClusterError, NoDevicesError
 from raysearch.job import DeviceKind
 
-_RESOURCES: dict[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
+_RESOURCES: Mapping[DeviceKind, str] = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
+_MODEL_PREFIX = "accelerator_type:"
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Equal nodes, and how long to wait for them."""
+    """Equal nodes, which need not be up yet, and how long to wait for them."""
 
     kind: DeviceKind
     nodes: int
     per_node: int
     stall_timeout_s: float = 300
+    node_timeout_s: float = 900
+    """How long the autoscaler may take to add a node."""
+    ends_at: float = math.inf
+    """When the budget runs out, in seconds since the epoch."""
+    named_resource: str | None = None
+    """What Ray calls the devices, if not what goes with `kind`."""
+    kind_is_a_guess: bool = False
+    """Whether each node's actor is to look for itself which adapter its devices need."""
+    node_size: int = 0
+    """Devices that a node has, if more than `per_node`."""
+    model: str | None = None
+    """Ray's resource for the devices' model, where the cluster has several."""
+    avoided: tuple[str, ...] = ()
+    """The ids of nodes that are left out."""
+    max_nodes: int | None = None
+    """The user's limit."""
+    job_nodes: int | None = None
+    """Nodes that the whole job would take."""
+    autoscaler: Autoscaler = Autoscaler()  # noqa: RUF009 - frozen
 
     @property
     def devices(self) -> int:
         return self.nodes * self.per_node
 
     @property
+    def resource(self) -> str:
+        return self.named_resource or _RESOURCES[self.kind]
+
+    @property
+    def adapters(self) -> tuple[DeviceKind, ...]:
+        return (self.kind, "npu", "cuda") if self.kind_is_a_guess else (self.kind,)
+
+    @property
     def bundles(self) -> list[dict[str, float]]:
-        return [{_RESOURCES[self.kind]: self.per_node} for _ in range(self.nodes)]
+        model = {self.model: 0.001} if self.model else {}
+        return [{self.resource: self.per_node, **model} for _ in range(self.nodes)]
+
+    def placement(self, purpose: str) -> dict[str, Any]:
+        """The arguments of a placement group on these nodes, beyond its bundles."""
+        name = f"raysearch {purpose} on {self} ({secrets.token_hex(3)})"
+        selectors = [{"ray.io/node-id": f"!in({','.join(self.avoided)})"}] * self.nodes
+        return {"name": name} | ({"bundle_label_selector": selectors} if self.avoided else {})
 
     def trimmed(self, devices: int, devices_per_node: int | None) -> "Pool":
         """No more than a job of this size would hold."""
         per_node = min(self.per_node, devices, devices_per_node or devices)
-        return replace(self, per_node=per_node, nodes=min(self.nodes, -(-devices // per_node)))
+        size = max(self.node_size, self.per_node)
+        job_nodes = -(-devices // per_node)
+        return replace(
+            self,
+            nodes=min(self.nodes, job_nodes),
+            per_node=per_node,
+            node_size=size * (size > per_node),
+            job_nodes=job_nodes,
+        )
+
+    def resized(self) -> "Pool":
+        """As much of the job as the cluster can hold now that nodes have come or gone. That may be none."""
+        nodes = min(self.within_reach(), self.job_nodes or self.nodes)
+        return replace(self, nodes=min(nodes, self.max_nodes or nodes))
+
+    def default_devices(self) -> int:
+        """For a job that does not say. The cluster grows for it only as far as the user asks."""
+        return self.per_node * (self.nodes if self.max_nodes else max(self.up(), 1))
+
+    def without(self, node_id: str) -> "Pool":
+        return replace(self, avoided=(*self.avoided, node_id))
+
+    def up(self) -> int:
+        """Suitable nodes that are alive, free or not."""
+        return sum(self._suits(n["Resources"]) and n["NodeID"] not in self.avoided for n in live_nodes())
+
+    def within_reach(self) -> int:
+        """The most suitable nodes that there can be."""
+        if self.autoscaler.hidden:
+            return max(self.up(), self.max_nodes or 0)
+        addable = sum(each.most for each in self.autoscaler.node_types if self._suits(each.resources))
+        heads = [n for n in live_nodes() if "node:__internal_head__" in n["Resources"]]
+        most = min(addable, self.autoscaler.max_workers) + sum(self._suits(n["Resources"]) for n in heads)
+        return max(self.up(), most - len(self.avoided))
+
+    def _suits(self, resources: Mapping[str, float]) -> bool:
+        return resources.get(self.resource, 0) >= self.per_node and (
+            not self.model or self.model in resources
+        )
 
     def __str__(self) -> str:
-        return f"{self.nodes} node(s) of {self.per_node} {_RESOURCES[self.kind]}"
+        return f"{self.nodes} node(s) of {self.per_node} {self.resource}"
 
 
-def find_pool(kind: DeviceKind | None, stall_timeout_s: float) -> Pool:
-    """The NPUs, else the GPUs, else the CPU cores; of nodes of several sizes, those with most in all."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    for candidate in [kind] if kind else _RESOURCES:
-        sizes = Counter(size for node in nodes if (size := int(node.get(_RESOURCES[candidate], 0))))
-        if sizes:
-            per_node, count = max(sizes.items(), key=lambda item: (item[0] * item[1], item[0]))
-            return Pool(candidate, count, per_node, stall_timeout_s)
-    raise ClusterError(
-        f"the cluster has no {_RESOURCES[kind] if kind else 'device'} to measure on. "
-        "`raysearch plan` ranks layouts for hardware that is not at hand."
+def find_pool(
+    kind: DeviceKind | None,
+    stall_timeout_s: float,
+    resource: str | None = None,
+    max_nodes: int | None = None,
+    devices_per_node: int | None = None,
+) -> Pool:
+    """The NPUs, else the GPUs, else the CPU cores, counting nodes that the autoscaler could add.
+
+    Of nodes of several sizes or models, those with the most devices in all.
+    """
+    autoscaler, live = find_autoscaler(), [node["Resources"] for node in live_nodes()]
+    choices = (
+        [(kind or "cpu", resource)]
+        if resource
+        else [(k, _RESOURCES[k]) for k in ([kind] if kind else _RESOURCES)]
     )
+    for guess, name in choices:
+        if resource and not kind:
+            guess = next((k for k in _RESOURCES if _RESOURCES[k] == resource), guess)
+        shapes = Counter(_shape(resources, name) for resources in live)
+        for each in autoscaler.node_types:
+            size, model = _shape(each.resources, name)
+            # Ray finds a device's model only once its node is up.
+            model = model or next((m for s, m in shapes if s == size), None)
+            shapes[size, model] = max(shapes[size, model], each.most)
+        shapes = Counter({shape: count for shape, count in shapes.items() if shape[0]})
+        if not shapes and autoscaler.hidden and (kind or resource) and max_nodes and devices_per_node:
+            shapes[devices_per_node, None] = max_nodes
+        if shapes:
+            (size, model), count = max(shapes.items(), key=lambda item: (item[0][0] * item[1], item[0][0]))
+            pool = Pool(
+                guess,
+                count,
+                size,
+                stall_timeout_s,
+                named_resource=resource,
+                kind_is_a_guess=not kind and name != "CPU",
+                model=model if len({model for _, model in shapes}) > 1 else None,
+                max_nodes=max_nodes,
+                autoscaler=autoscaler,
+            )
+            return replace(pool, nodes=min(reach := pool.within_reach(), max_nodes or reach))
+    raise ClusterError(_nothing_message(choices[0][1] if kind or resource else "device", live, autoscaler))
 
 
-def busy_message(pool: Pool) -> str:
-    free = ray.available_resources().get(_RESOURCES[pool.kind], 0)
-    return (
-        f"waited {pool.stall_timeout_s:g} s for {pool}, and only {free:g} are free. "
-        "Is another job using the cluster?"
+def _shape(resources: Mapping[str, float], name: str) -> tuple[int, str | None]:
+    models = (key for key in resources if key.startswith(_MODEL_PREFIX) and name != "CPU")
+    return int(resources.get(name, 0)), next(models, None)
+
+
+def _nothing_message(wanted: str, live: list[Mapping[str, float]], autoscaler: Autoscaler) -> str:
+    names = {
+        name
+        for resources in [*live, *(each.resources for each in autoscaler.node_types)]
+        for name in resources
+    }
+    offered = sorted(
+        name for name in names if ":" not in name and "memory" not in name and "_group_" not in name
+    )
+    advice = (
+        "For KubeRay to add nodes, pass --hardware, --devices-per-node and --max-nodes."
+        if autoscaler.hidden
+        else "`raysearch plan` ranks layouts for hardware that is not at hand."
+    )
+    has = f"It offers {', '.join(offered)}: --resource names the one to use. " if offered else ""
+    return f"the cluster has no {wanted} to measure on, and can add none. {has}{advice}"
+
+
+def check_wait(pool: Pool, waited_s: float) -> None:
+    """Raises NoDevicesError, with what is missing, once there is no point in waiting longer for the pool."""
+    if (reach := pool.within_reach()) < pool.nodes:
+        raise NoDevicesError(f"{pool} are needed, and the cluster has or can add only {reach} such node(s)")
+    if time.time() > pool.ends_at:
+        raise NoDevicesError(f"the budget ran out after {waited_s:.0f} s of waiting for {pool}")
+    if waited_s <= (pool.node_timeout_s if pool.autoscaler.grows else pool.stall_timeout_s):
+        return
+    if (up := pool.up()) < pool.nodes:
+        raise NoDevicesError(
+            f"waited {waited_s:.0f} s for {pool}, and the autoscaler has brought up {up}. "
+            "`ray status` may say why; node_timeout_s sets the wait."
+        )
+    free = ray.available_resources().get(pool.resource, 0)
+    raise NoDevicesError(
+        f"waited {waited_s:.0f} s for {pool}, and only {free:g} are free. Is another job using the cluster?"
     )
 
 
 @contextmanager
-def reserve(pool: Pool, name: str) -> Iterator[PlacementGroup]:
-    """Hold the pool's devices, one bundle on each node."""
-    job = ray.get_runtime_context().get_job_id()
-    group = placement_group(pool.bundles, "STRICT_SPREAD", name=f"raysearch {name} (job {job})")
+def requested(pool: Pool, purpose: str) -> Iterator[PlacementGroup]:
+    """Ask for the pool's devices, one bundle on each node. While the request waits, the cluster grows."""
+    group = placement_group(pool.bundles, "STRICT_SPREAD", **pool.placement(purpose))
     try:
-        if not group.wait(pool.stall_timeout_s):
-            raise ClusterError(busy_message(pool))
         yield group
     finally:
         remove_placement_group(group)
+
+
+@contextmanager
+def reserve(pool: Pool, purpose: str) -> Iterator[PlacementGroup]:
+    """Hold the pool's devices."""
+    start = time.monotonic()
+    # Before the request, since one that can never be met may upset the autoscaler.
+    check_wait(pool, 0)
+    with requested(pool, purpose) as group:
+        while not is_placed(group):
+            check_wait(pool, time.monotonic() - start)
+        yield group
+
+
+def is_placed(group: PlacementGroup) -> bool:
+    """Waits a moment."""
+    return bool(group.wait(1))

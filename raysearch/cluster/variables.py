@@ -1,28 +1,39 @@
 """The environment of a rank process."""
 
 import os
+import random
+import socket
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import MappingProxyType
+
+import psutil
 
 import raysearch
 from raysearch.job import DeviceKind
 
+VISIBLE_DEVICES = MappingProxyType({"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"})
+# HCCL listens on one port for each device of a host, up to 32, from a base that defaults to 60000.
+_HCCL_PORTS = 32
+_HCCL_BASES = range(20_000, 32_000, _HCCL_PORTS)
 
-def rank_variables(kind: DeviceKind, on_one_node: bool) -> dict[str, str]:
-    """What every rank's environment gets, beyond its place in the gang."""
-    variables = {
-        "RAYSEARCH_DEVICE": kind,
-        "OMP_NUM_THREADS": "1",
-        "TORCHDYNAMO_DISABLE": "1",
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-        # The NPU adapter loads torch_npu itself, and elsewhere it must not load.
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-    }
+
+def device_variables(kind: DeviceKind, on_one_node: bool, address: str = "") -> dict[str, str]:
+    """What any command needs in order to run on this node's devices. `address` is the node's own."""
+    variables = {"RAYSEARCH_DEVICE": kind, "RAYSEARCH_PYTHON": sys.executable}
+    if "OMP_NUM_THREADS" not in os.environ or kind == "cpu":
+        variables["OMP_NUM_THREADS"] = "1"
     if home := os.environ.get("RAYSEARCH_USER_HOME"):
         variables["HOME"] = home
     if on_one_node:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    elif "GLOO_SOCKET_IFNAME" not in os.environ:
+        # Left alone, gloo looks up the host's name, which often gives an address that no peer can reach.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == address for each in addresses):
+                variables["GLOO_SOCKET_IFNAME"] = interface
     if kind == "cpu":
         # malloc keeps freed memory, as a device's allocator does. Fresh pages would cost a fault each.
         variables |= {
@@ -30,9 +41,30 @@ def rank_variables(kind: DeviceKind, on_one_node: bool) -> dict[str, str]:
             "MALLOC_TRIM_THRESHOLD_": str(2**40),
             "CUDA_VISIBLE_DEVICES": "",
         }
-    if kind == "npu" and (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")):
-        variables["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(sorted(visible.split(","), key=int))
+    if kind == "npu" and (visible := os.environ.get(VISIBLE_DEVICES[kind])):
+        variables[VISIBLE_DEVICES[kind]] = ",".join(sorted(visible.split(","), key=int))
+    return variables
+
+
+def rank_variables(kind: DeviceKind, on_one_node: bool, address: str = "") -> dict[str, str]:
+    """The same, and what raysearch's own ranks need."""
+    variables = device_variables(kind, on_one_node, address) | {
+        "TORCHDYNAMO_DISABLE": "1",
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        # The NPU adapter loads torch_npu itself, and elsewhere it must not load.
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    }
     root = Path(raysearch.__file__).parent.parent
     if root.name not in ("site-packages", "dist-packages"):
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
     return variables
+
+
+def free_hccl_base(host: str) -> int:
+    """The first of a run of free ports, drawn at random so that two gangs seldom race for it."""
+    for base in random.SystemRandom().sample(_HCCL_BASES, len(_HCCL_BASES)):
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(base, base + _HCCL_PORTS):
+                stack.enter_context(socket.create_server((host, port)))
+            return base
+    raise OSError(f"Address already in use: no {_HCCL_PORTS} ports in a row are free for HCCL")

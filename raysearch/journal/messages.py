@@ -43,7 +43,6 @@ class Died(Value):
     event: Literal["died"] = "died"
     status: Literal["oom", "error"]
     cause: str
-    by_signal: bool = False
 
 
 Event = Annotated[Ready | Working | Measured | Done | Died, Field(discriminator="event")]

@@ -2,15 +2,18 @@
 
 import hashlib
 import statistics
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
 
 FORMAT = 1
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 FailureStatus = Literal["oom", "error", "timeout"]
+Infrastructure = Literal["port_clash", "collective_timeout", "stall", "killed", "node_lost"]
+"""Faults that say nothing of the layout, and may not happen a second time."""
+Fault = Literal["out_of_memory", "illegal_layout", "disk_full", "budget", "other"] | Infrastructure
 
 
 class Setup(Value):
@@ -22,6 +25,9 @@ class Setup(Value):
     """Versions of torch, megatron-core and the measuring code."""
     busy_devices: int
     """Devices at work in a node while it was taken: neighbours slow each other."""
+
+    def __str__(self) -> str:
+        return f"{self.busy_devices} x {self.device_name} with {self.software}"
 
 
 class OperatorProbe(Value):
@@ -122,9 +128,23 @@ class RecordedRun(Value):
 class Failure(Value):
     kind: Literal["failure"] = "failure"
     status: FailureStatus
+    fault: Fault = "other"
+    """Its class; by default the one that goes with the status."""
     cause: str
     log: str = ""
     """The end of every rank's output."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_fault(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        usual = {"oom": "out_of_memory", "timeout": "stall"}.get(str(fields.get("status")), "other")
+        return {"fault": usual, **fields}
+
+    @property
+    def worth_retrying(self) -> bool:
+        return self.fault in get_args(Infrastructure)
 
 
 class Estimate(Value):

@@ -10,9 +10,8 @@ from typing import Any
 from ray import tune
 from ray.tune.experiment import Trial
 
-from raysearch.cluster.pool import Pool, busy_message
+from raysearch.cluster.pool import Pool, check_wait
 from raysearch.cluster.start import environment
-from raysearch.errors import ClusterError
 from raysearch.journal.messages import Ready
 from raysearch.journal.records import Failure, Measurement, TrainingProbe, TrainingReport
 from raysearch.journal.store import Journal, log_path
@@ -47,8 +46,8 @@ class _Watch(tune.Callback):
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         if not trials or trials[-1].status != Trial.PENDING:
             self._last_running = time.monotonic()
-        elif time.monotonic() - self._last_running > max(self._pool.stall_timeout_s, 60):
-            raise ClusterError(busy_message(self._pool))
+        elif (waited_s := time.monotonic() - self._last_running) > 60:
+            check_wait(self._pool, waited_s)
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         order, log = trial.config["order"], str(trial.get_error() or "")

@@ -181,7 +181,7 @@ class TestTwoRanks:
 
 def test_devices_that_are_taken_or_missing_are_reported(group):
     with (
-        pytest.raises(ClusterError, match=r"waited 1 s for 1 node.* 0 are free"),
+        pytest.raises(ClusterError, match=r"waited \d+ s for 1 node.* 0 are free"),
         reserve(Pool("cpu", 1, 2, 1), "more"),
     ):
         pass

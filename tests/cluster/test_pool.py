@@ -6,6 +6,7 @@ import pytest
 import ray
 import yaml
 
+from raysearch.cluster.offer import Autoscaler
 from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cluster.variables import rank_variables
 from raysearch.job.presets import preset_for
@@ -20,15 +21,16 @@ from raysearch.job.presets import preset_for
     ],
 )
 def test_npus_come_before_gpus_and_gpus_before_cores(monkeypatch, nodes, expected):
-    listed = [{"Alive": True, "Resources": resources} for resources in nodes]
+    listed = [{"Alive": True, "NodeID": "", "Resources": resources} for resources in nodes]
+    monkeypatch.setattr("raysearch.cluster.pool.find_autoscaler", Autoscaler)
     monkeypatch.setattr(ray, "nodes", lambda: [*listed, {"Alive": False, "Resources": {"NPU": 64}}])
-    assert find_pool(None, 300) == expected
+    assert find_pool(None, 300).bundles == expected.bundles
 
 
 def test_no_more_devices_are_held_than_the_job_would_use():
     pool = Pool("npu", 16, 8)
     assert [pool.trimmed(n, None).bundles for n in (2, 16)] == [[{"NPU": 2}], [{"NPU": 8}] * 2]
-    assert pool.trimmed(1024, None) == pool
+    assert pool.trimmed(1024, None).bundles == pool.bundles
 
 
 def test_ascend_ids_are_sorted_as_numbers(monkeypatch):

@@ -1,0 +1,126 @@
+"""One command, running once on each device of some nodes: the driver's side of the node actors."""
+
+import secrets
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raysearch.cluster.command import Command, Host
+from raysearch.cluster.node import Happening, Node
+from raysearch.cluster.pool import Pool
+from raysearch.journal.records import Failure
+
+MAX_FILE_BYTES = 2**30
+"""Of all the files that one command leaves. Those past it stay behind."""
+_CALL_TIMEOUT_S = 60
+_CHUNK_BYTES = 2**24
+_LOG_TAIL_CHARACTERS = 8_000
+
+
+class RanksError(Exception):
+    """`failure` has no log yet, since the ranks must be ended first. `rank` is the one to blame."""
+
+    def __init__(self, failure: Failure, rank: int | None = None) -> None:
+        self.failure, self.rank = failure, rank
+
+
+def how_it_ended(status: int) -> str:
+    if status < 0:
+        return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"the process exited with {status}"
+
+
+def joined_log(outputs: Mapping[int, str]) -> str:
+    return "".join(f"--- rank {rank} ---\n{text[-_LOG_TAIL_CHARACTERS:]}\n" for rank, text in outputs.items())
+
+
+class Ranks:
+    """Used once. Ranks are numbered node by node, so that Megatron's fastest dimensions stay in a node."""
+
+    def __init__(self, pool: Pool, group: PlacementGroup, bundles: Sequence[int], purpose: str) -> None:
+        self._pool, self.world_size = pool, pool.per_node * len(bundles)
+        self._shares = [range(i * pool.per_node, (i + 1) * pool.per_node) for i in range(len(bundles))]
+        resources, self._nodes = pool.bundles[0], list[Any]()
+        for bundle, share in zip(bundles, self._shares, strict=True):
+            label = f"raysearch {purpose}, ranks {share[0]}-{share[-1]} of {self.world_size}"
+            actor = ray.remote(Node).options(
+                name=f"{label} ({secrets.token_hex(3)})",
+                num_cpus=resources.get("CPU", 0),
+                num_gpus=resources.get("GPU", 0),
+                resources={name: n for name, n in resources.items() if name not in ("CPU", "GPU")},
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+            )
+            self._nodes.append(actor.remote(label, pool.resource, pool.adapters))
+        self._polls: dict[Any, Any] = {}
+        self._started = False
+
+    def hosts(self, timeout_s: float) -> list[Host]:
+        """Waits for the actors."""
+        return _get([node.host.remote() for node in self._nodes], timeout_s)
+
+    def start(self, command: Command) -> None:
+        self._started = True
+        (ports,) = _get([self._nodes[0].open_ports.remote(len(self._nodes) == 1)])
+        shares = zip(self._nodes, self._shares, strict=True)
+        _get([node.start.remote(command, share, self.world_size, ports) for node, share in shares])
+
+    def send(self, line: str, what: str) -> None:
+        """`what` names the call in the dashboard."""
+        _get([node.send.options(name=what).remote(line) for node in self._nodes])
+
+    def poll(self, wait_s: float) -> list[Happening]:
+        for node in self._nodes:
+            if node not in self._polls.values():
+                self._polls[node.events.options(enable_task_events=False).remote(wait_s)] = node
+        finished, _ = ray.wait(list(self._polls), timeout=2 * wait_s)
+        for call in finished:
+            del self._polls[call]
+        return [happening for batch in _get(finished) for happening in batch]
+
+    def stop(self, tail_bytes: int) -> dict[int, str]:
+        """End the ranks, and return the end of the output of those whose node still answers."""
+        outputs: dict[int, str] = {}
+        for call in [node.stop.remote(tail_bytes) for node in self._nodes] if self._started else []:
+            # An actor that cannot answer has lost its ranks already, or loses them when it is killed.
+            with suppress(RanksError):
+                outputs.update(*_get([call]))
+        return outputs
+
+    def files(self) -> dict[str, bytes]:
+        found, room = {}, MAX_FILE_BYTES
+        for node in self._nodes if self._started else []:
+            with suppress(RanksError):
+                for name, size in sorted(_get([node.left_files.remote()])[0].items(), key=lambda x: x[1]):
+                    if (room := room - size) >= 0:
+                        chunks = (
+                            node.read.remote(name, at, _CHUNK_BYTES) for at in range(0, size, _CHUNK_BYTES)
+                        )
+                        found[name] = b"".join(_get([chunk])[0] for chunk in chunks)
+        return found
+
+    def close(self) -> None:
+        calls = [node.close.remote() for node in self._nodes] if self._started else []
+        with suppress(RanksError):
+            _get(calls, timeout_s=5)
+        for node in self._nodes:
+            ray.kill(node)
+
+
+def _get(calls: list[Any], timeout_s: float = _CALL_TIMEOUT_S) -> list[Any]:
+    try:
+        return list(ray.get(calls, timeout=timeout_s))
+    except GetTimeoutError as error:
+        cause = f"a node did not answer for {timeout_s:.0f} s"
+        raise RanksError(Failure(status="timeout", fault="node_lost", cause=cause)) from error
+    except RayTaskError as error:
+        cause = f"a node could not start its ranks: {error.cause}"
+        raise RanksError(Failure(status="error", cause=cause, log=str(error))) from error
+    except RayError as error:
+        cause = f"a node's actor failed: {str(error).strip().splitlines()[-1]}"
+        raise RanksError(Failure(status="error", fault="node_lost", cause=cause)) from error

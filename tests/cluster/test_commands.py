@@ -1,0 +1,104 @@
+"""Any command on a gang of real actors: its variables, its files, and every way in which it can end."""
+
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from raysearch.cluster.command import Command
+from raysearch.cluster.gang import Gang
+from raysearch.cluster.pool import find_pool, reserve
+
+PRELUDE = """
+import os, subprocess, sys, time
+rank, scratch = int(os.environ["RANK"]), os.environ["RAYSEARCH_SCRATCH"]
+pipe = os.fdopen(int(os.environ["RAYSEARCH_EVENTS_FD"]), "w")
+def say(*words): print(*words, file=pipe, flush=True)
+def stray(): return subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+"""
+
+
+def python(code, **more):
+    return Command(("-c", PRELUDE + code), own=True, **more)
+
+
+def gone(pids, seconds=0):
+    deadline = time.monotonic() + seconds
+    while any(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+@pytest.fixture(scope="module")
+def gang(two_nodes):
+    pool = find_pool(None, 120)
+    with reserve(pool, "test") as group:
+        opened = Gang(pool, group, [0, 1])
+        yield opened
+        opened.close()
+
+
+def test_ranks_fill_one_node_after_another_and_their_files_come_back(gang):
+    code = """
+say(*map(os.getenv, ("LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "MINE", "CUDA_VISIBLE_DEVICES")))
+say(scratch, stray())
+open(f"out/{rank}.txt", "w").write(open("in/a.txt").read() * rank)
+print("printed", rank)
+"""
+    variables = {"MINE": "kept", "WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": "7"}
+    ended = gang.execute(python(code, variables=variables, files={"in/a.txt": "ab"}), 120)
+    assert ended.failure is None and len({host.node_id for host in gang.hosts}) == 2
+    assert [rank.lines[0] for rank in ended.ranks] == [f"{r % 2} {r // 2} 4 kept " for r in range(4)]
+    assert [(rank.status, rank.output) for rank in ended.ranks] == [(0, f"printed {r}\n") for r in range(4)]
+    assert ended.files == {f"{r}.txt": b"ab" * r for r in range(4)}
+    folders, strays = zip(*(rank.lines[1].split() for rank in ended.ranks), strict=True)
+    assert gone(list(map(int, strays))) and not any(Path(folder).exists() for folder in folders)
+
+
+@pytest.mark.parametrize(
+    ("code", "fault", "cause"),
+    [
+        ("rank == 3 and sys.exit('it broke')", "other", "rank 3: the process exited with 1"),
+        ("rank == 1 and os.kill(os.getpid(), 9)", "killed", "rank 1: the process was killed by signal 9"),
+        ("rank == 2 and os.abort()", "other", "rank 2: the process was killed by signal 6"),
+        ("", "stall", "no progress for 5 s"),
+    ],
+)
+def test_one_rank_failing_or_all_falling_silent_ends_them_all(gang, code, fault, cause):
+    ended = gang.execute(python(f"say(os.getpid())\n{code}\ntime.sleep(600)"), 5)
+    assert ended.failure.fault == fault and cause in ended.failure.cause
+    assert gone([int(line) for rank in ended.ranks for line in rank.lines])
+
+
+def test_a_command_that_does_not_exist_is_named(gang):
+    assert "no-such-program" in gang.execute(Command(("no-such-program",)), 120).failure.cause
+
+
+def test_the_budget_ends_a_command_that_still_makes_progress(gang, monkeypatch):
+    monkeypatch.setattr(gang, "pool", replace(gang.pool, ends_at=time.time() + 3))
+    assert gang.execute(python("while True: say(); time.sleep(0.1)"), 120).failure.fault == "budget"
+
+
+def test_a_killed_actor_takes_its_ranks_and_their_children_with_it(gang, tmp_path):
+    code = f"""
+print(os.getppid(), os.getpid(), stray(), file=open("{tmp_path}/%d" % rank, "w"), flush=True)
+time.sleep(600)
+"""
+    pids = []
+
+    def kill_an_actor():
+        while len(pids) < 12:
+            time.sleep(0.1)
+            pids[:] = [int(word) for path in tmp_path.iterdir() for word in path.read_text().split()]
+        os.kill(pids[0], signal.SIGKILL)
+
+    threading.Thread(target=kill_an_actor, daemon=True).start()
+    assert gang.execute(python(code), 120).failure.fault == "node_lost"
+    assert gone(pids, 60)
