@@ -1,5 +1,6 @@
 # A Ray cluster of Ascend machines that you already have, reached over SSH.
 #
+#   ray get-auth-token --generate
 #   ray up cluster.yaml
 #   ray dashboard cluster.yaml      # forwards the dashboard and job server to 127.0.0.1:8265
 #   ray job submit --working-dir . -- python -m raysearch.run
@@ -16,6 +17,10 @@ auth:
   ssh_user: USER_NAME
 
 max_workers: 2
+
+# Every node needs the token, which stays on: without it anyone who reaches a port could run code.
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands: []
 

@@ -30,6 +30,7 @@ def one_probe_under_torchrun(task: str) -> None:
 
 
 def main() -> None:
+    from raysearch.cluster.metrics import Metrics
     from raysearch.cluster.pool import find_pool
     from raysearch.cluster.start import ray_session
     from raysearch.cluster.variables import rank_variables
@@ -39,6 +40,7 @@ def main() -> None:
     from raysearch.journal.messages import Task
     from raysearch.journal.store import open_journal
     from raysearch.report.progress import Progress
+    from raysearch.search.ledger import Ledger
     from raysearch.search.probes import Probes, choose_probes
     from raysearch.search.profile import SECONDS_PER_CROP, profiler_on
     from raysearch.space.legal import Space
@@ -53,12 +55,12 @@ def main() -> None:
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch, open_journal(Path(scratch)) as journal, ray_session():
         pool = find_pool(None, 300).trimmed(request.devices[0], None)
-        with profiler_on(pool) as profiler:
+        with profiler_on(pool, Ledger(journal, Progress(), Metrics("speed"))) as profiler:
             job, _ = job_to_run(request, detected_hardware(profiler.device, pool.per_node)[0], pool.devices)
             prior = Estimator(job.hardware, job.workload.dtype)
             chosen = choose_probes(prior, Space(job), pool, profiler.device.memory_gib)
             probes = Probes(chosen.operators[::every], chosen.collectives[::every], chosen.crops[::every])
-            profiler.run(probes, prior, journal, Progress())
+            profiler.run(probes, prior)
     ray_s, start = time.perf_counter() - start, time.perf_counter()
 
     for probe in probes:

@@ -65,7 +65,7 @@ Confirm = Annotated[
     Option(metavar="K", help="Confirm K finalists' memory with a shape-only step of megatron-core."),
 ]
 Top = Annotated[int | None, Option(metavar="K", help="Candidates to list. [default: 10]")]
-WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where the journal and result.json go.")]
+WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where the results go: a path or a URI.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
@@ -88,6 +88,15 @@ def run(
     validate: Annotated[
         int | None, Option(metavar="K", help="At most K candidates really run. [default: 3]")
     ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="At most this long (45m, 2h), or these device-hours (8dh).")
+    ] = None,
+    max_nodes: Annotated[
+        int | None, Option(metavar="N", help="Use, and let the autoscaler add, at most N nodes.")
+    ] = None,
+    resource: Annotated[
+        str | None, Option(metavar="NAME", help="Ray's name for the devices. [default: NPU, GPU or CPU]")
+    ] = None,
     confirm: Confirm = None,
     top: Top = None,
     work_dir: WorkDir = None,
@@ -103,8 +112,7 @@ def run(
         arguments["source"], which = default_input()
         progress.say(which)
     request, notes = _request(arguments)
-    # Whatever Ray prints must stay out of the result.
-    with redirect_stdout(sys.stderr):
+    with _without_rays_output():
         from raysearch.run import run
 
         result = run(request, notes, progress)
@@ -204,6 +212,13 @@ def _show(result: "Result", as_json: bool) -> None:
 
 def _say(text: str) -> None:
     print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr)
+
+
+@contextmanager
+def _without_rays_output() -> Iterator[None]:
+    """Ray prints pages about a node that dies, and of that raysearch says what matters in a line."""
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        yield
 
 
 @contextmanager

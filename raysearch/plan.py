@@ -10,6 +10,7 @@ from raysearch.inputs.measured import read_measured
 from raysearch.inputs.request import Request
 from raysearch.job.presets import PRESETS
 from raysearch.journal.result import ClusterSize, Result
+from raysearch.journal.store import open_journal
 from raysearch.search.confirm import confirm_memory
 from raysearch.space.legal import require_space
 
@@ -39,8 +40,8 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
     result = with_comparison(estimator, result, layouts_to_compare(request, result.job))
     result = result.replace(notes=notes + left_out + result.notes, sizes=sizes)
     if request.work_dir:
-        result = result.replace(work_dir=str(request.work_dir.absolute()))
-        result.write(request.work_dir)
+        with open_journal(request.work_dir) as journal:
+            return journal.publish(result)
     return result
 
 

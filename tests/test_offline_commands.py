@@ -131,7 +131,9 @@ def test_predict_refuses_a_bad_row_and_ignores_the_measured_columns(cli, tmp_pat
         RUNS.read_text().replace("ok,9.5,49.25", "?,slow,1").replace("b,A100", "b,TPU")
     )
     status, (a, b, c), _ = cli("predict", tmp_path / "runs.csv", "--json")
-    assert (status, a, c) == (0, pytest.approx(clean[0]), pytest.approx(clean[2]))
+    assert status == 0
+    for row, expected in ((a, clean[0]), (c, clean[2])):
+        assert all(row[key] == pytest.approx(value) for key, value in expected.items())
     assert set(b) == {"run_id", "refused"} and "cell B3 (device)" in b["refused"]
 
 

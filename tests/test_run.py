@@ -3,114 +3,31 @@
 import json
 import os
 import re
-import secrets
 import signal
-import socket
-import socketserver
 import subprocess
 import sys
-import tempfile
-import threading
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
-from raysearch.cluster.start import loopback_variables
 from raysearch.journal.store import read_journal
-
-JOB = Path(__file__).parent / "fixtures" / "job.yaml"
-BIN = Path(sys.executable).parent
-MARK = "RAYSEARCH_TEST_MARK"
-
-
-class Session:
-    """An environment like a user's, which marks every process that descends from it."""
-
-    def __init__(self, folder, proxy):
-        self.folder, self.mark = folder, secrets.token_hex(8)
-        inherited = {
-            k: v for k, v in os.environ.items() if not k.startswith("RAY_") and "proxy" not in k.lower()
-        }
-        self.env = inherited | {MARK: self.mark, "HOME": str(folder), "RAY_TMPDIR": str(folder)}
-        self.env |= {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": "127.0.0.1,localhost"}
-        self.env |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
-        # Ray renames its workers, which would otherwise overwrite the environment that /proc shows.
-        self.env["SPT_NOENV"] = "1"
-
-    def start(self, *words):
-        command = [sys.executable, "-m", "raysearch.run", *map(str, words)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, env=self.env, cwd=self.folder, start_new_session=True, **pipes)
-
-    def run(self, *words, status=0):
-        process = self.start(*words)
-        out, err = process.communicate(timeout=900)
-        assert process.returncode == status and "Traceback" not in err, err
-        return json.loads(out) if "--json" in words else out, err
-
-    def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get(MARK) == self.mark:
-                    found.append(process)
-        return found
-
-    def ranks(self):
-        with suppress(psutil.Error):
-            return [process for process in self.processes() if "raysearch.rank" in process.cmdline()]
-        return []
-
-    def journal(self):
-        path = self.folder / "raysearch-out" / "tiny" / "journal.jsonl"
-        return read_journal(path) if path.exists() else []
-
-
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (answer := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return answer
-
-
-@contextmanager
-def recording_proxy():
-    """Ray's requests to cloud metadata addresses honour HTTP_PROXY, so this sees them and they go nowhere."""
-    requests = []
-
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self):
-            requests.append(self.rfile.readline())
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_address[1]}", requests
-        server.shutdown()
+from tests.users import JOB, Head, new_user, recording_proxy, wait_until, wait_until_all_gone
 
 
 @pytest.fixture(scope="module")
 def shared():
-    # A short path, since Ray's socket names have a length limit.
-    with recording_proxy() as (proxy, requests), tempfile.TemporaryDirectory(prefix="rs") as folder:
-        yield Session(Path(folder).resolve(), proxy), requests
+    with new_user() as user:
+        yield user
 
 
 @pytest.fixture
 def user(shared):
     """The tests share a work directory, so that each pays only for the probes that are still missing."""
-    session, requests = shared
     try:
-        yield session
-        wait_until(lambda: not session.processes(), 30)
-        assert requests == []
+        yield shared
+        wait_until_all_gone(shared)
     finally:
-        for process in session.processes():
-            with suppress(psutil.Error):
-                process.kill()
+        shared.kill_all()
 
 
 def test_the_recording_proxy_sees_a_request():
@@ -136,6 +53,38 @@ def test_ctrl_c_leaves_no_process_and_keeps_what_was_measured(user):
     _, err = process.communicate(timeout=120)
     assert process.returncode == 130 and "interrupted" in err and "Traceback" not in err
     assert user.journal()[: len(seen)] == seen
+
+
+def test_a_killed_driver_leaves_no_process_and_keeps_what_was_measured(user):
+    process, before = user.start(JOB), len(user.journal())
+    wait_until(lambda: len(user.journal()) >= before + 10)
+    seen = user.journal()
+    process.kill()
+    process.communicate(timeout=120)
+    assert user.journal()[: len(seen)] == seen
+
+
+def test_a_full_disk_ends_the_run_and_loses_nothing(user):
+    namespace = ["unshare", "--user", "--map-root-user", "--mount"]
+    if subprocess.run(["sh", "-c", '"$@" true', "-", *namespace], capture_output=True).returncode:
+        pytest.skip("a small file system needs a mount namespace, which cannot be made here")
+    # The journal's reserve, and three pages for the journal itself.
+    script = (
+        'mkdir small && mount -t tmpfs -o size=1036k small small && "$@"; s=$?; cp -r small kept; exit $s'
+    )
+    process = user.start(JOB, "--work-dir", "small", under=[*namespace, "sh", "-c", script, "-"])
+    _, err = process.communicate(timeout=300)
+    assert process.returncode == 1 and "No space left on device" in err and "Traceback" not in err, err
+    kept = user.folder / "kept" / "journal.jsonl"
+    assert kept.stat().st_size > 3 * 4096 and len(read_journal(kept)) == kept.read_text().count("\n")
+
+
+def test_a_budget_is_kept_and_still_gives_an_answer(user):
+    result, _ = user.run(
+        JOB, "--budget", "40s", "--devices", 2, "--seq-length", 2048, "--work-dir", "hurried", "--json"
+    )
+    assert result["candidates"] and any("the budget left out" in note for note in result["notes"])
+    assert 0 < result["spent"]["device_hours"] < 2 * result["spent"]["wall_s"] / 3600
 
 
 def test_a_run_profiles_validates_and_is_not_repeated(user):
@@ -181,28 +130,19 @@ def test_a_small_cluster_validates_a_crop_and_says_so(user, fix, kind, devices):
     )
 
 
-def test_a_hung_trial_is_recorded_and_the_search_goes_on(user):
+def test_a_trial_that_hangs_twice_is_recorded_and_the_search_goes_on(user):
     hurried = user.folder / "hurried.yaml"
-    hurried.write_text(JOB.read_text().replace("memory_gib: 1.5", "memory_gib: 1.4\nstall_timeout_s: 8"))
-    process = user.start(hurried, "--validate", 2, "--json")
-
-    def busy_trial_rank():
-        # A trial's rank has loaded everything once it has made gloo's threads.
-        with suppress(psutil.Error, OSError):
-            for rank in user.ranks():
-                names = [path.read_text() for path in Path(f"/proc/{rank.pid}/task").glob("*/comm")]
-                if any("gloo" in name for name in names) and any(
-                    "LayoutTrial" in p.cmdline()[0] for p in user.processes()
-                ):
-                    return rank
-        return None
-
-    wait_until(busy_trial_rank).suspend()
+    hurried.write_text(JOB.read_text().replace("memory_gib: 1.5", "memory_gib: 1.4\nstall_timeout_s: 6"))
+    process, seen = user.start(hurried, "--validate", 2, "--json"), set()
+    for _ in range(2):
+        fresh = wait_until(lambda: [rank for rank in user.trial_ranks() if rank not in seen])
+        seen.update(user.ranks())
+        fresh[0].suspend()
     out, err = process.communicate(timeout=600)
-    assert process.returncode == 0, err
+    assert process.returncode == 0 and err.count("Trying again") == 1, err
     winner, *_, hung = (candidate["measured"] for candidate in json.loads(out)["candidates"])
-    assert (winner["status"], hung["status"]) == ("ok", "timeout") and "no progress" in hung["cause"]
-    assert "--- rank 1 ---" in Path(hung["log"]).read_text()
+    assert (winner["status"], hung["status"], hung["fault"]) == ("ok", "timeout", "stall")
+    assert "no progress" in hung["cause"] and "--- rank 1 ---" in Path(hung["log"]).read_text()
 
 
 def test_a_job_that_cannot_fit_ends_before_any_probe(user):
@@ -211,44 +151,16 @@ def test_a_job_that_cannot_fit_ends_before_any_probe(user):
     assert "error: no layout of tiny fits 2 x 0.0001 GiB" in err and user.journal() == before
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def test_ray_job_submit_on_a_started_cluster(user):
-    home = user.folder / "head"
-    home.mkdir()
-    env = user.env | loopback_variables(home) | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
     (user.folder / "raysearch.yaml").write_text(JOB.read_text() + "validate: 1\ntop: 2\n")
-    dashboard = free_port()
-    ports = {"port": free_port(), "dashboard-port": dashboard, "dashboard-agent-listen-port": free_port()}
-    flags = [f"--{name}={port}" for name, port in (ports | {"ray-client-server-port": free_port()}).items()]
-    start = [
-        BIN / "ray",
-        "start",
-        "--head",
-        "--block",
-        "--num-cpus=2",
-        "--object-store-memory=100000000",
-        *flags,
-    ]
-    with subprocess.Popen(start, env=env, cwd=user.folder, stdout=subprocess.DEVNULL) as head:
-        try:
-            address = f"--address=http://127.0.0.1:{dashboard}"
-            options = {"env": env, "cwd": user.folder, "capture_output": True, "text": True, "timeout": 900}
-            wait_until(
-                lambda: subprocess.run([BIN / "ray", "job", "list", address], **options).returncode == 0
-            )
-            submit = [BIN / "ray", "job", "submit", address, "--", "python", "-m", "raysearch.run"]
-            done = subprocess.run(submit, **options)
-        finally:
-            head.terminate()
-    assert done.returncode == 0, done.stdout + done.stderr
+    with Head(user, "--num-cpus=2") as head:
+        job = head.job("submit", "--", "python", "-m", "raysearch.run")
+        log, _ = job.communicate(timeout=900)
+    assert job.returncode == 0, log
     for words in (
         "Using raysearch.yaml",
         "of the Ray cluster at",
         "(measured)",
         "--tensor-model-parallel-size",
     ):
-        assert words in done.stdout
+        assert words in log

@@ -1,19 +1,22 @@
 """A gang of ranks, one on each device of some nodes, under a watchdog."""
 
 import math
+import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ray.util.placement_group import PlacementGroup
 
 from raysearch.cluster.command import Command, Ended, Host, RankEnd
 from raysearch.cluster.node import Happening
 from raysearch.cluster.pool import Pool
-from raysearch.cluster.ranks import Ranks, RanksError, how_it_ended, joined_log
+from raysearch.cluster.ranks import Ranks, RanksError, how_it_ended
 from raysearch.errors import ClusterError
 from raysearch.journal.messages import EVENTS, Died, Done, Event, Measured, Ready, Task, Working
 from raysearch.journal.records import Failure, Outcome, Probe
+from raysearch.scripts.failures import explained
+from raysearch.scripts.secrets import Secrets, secret_arguments
 
 WARM_RANKS = Command(("-m", "raysearch.rank"), own=True, inherits_store=True)
 START_TIMEOUT_S = 300
@@ -51,6 +54,7 @@ class Gang:
         """Where its ranks last ran, in their order."""
         self._ranks: Ranks | None = None
         self._ready: Ready | None = None
+        self._secrets = Secrets()
         self._closed = threading.Event()
         self._stopping = threading.Lock()
 
@@ -93,7 +97,7 @@ class Gang:
         """
         self._stop()
         size = self.pool.per_node * len(self._bundles)
-        lines, statuses, failure = [list[str]() for _ in range(size)], dict[int, int](), None
+        lines, statuses, stopped = [list[str]() for _ in range(size)], dict[int, int](), None
         try:
             self._launch(command)
             for rank, what in self._watch(max(start_s, patience_s), patience_s):
@@ -104,10 +108,10 @@ class Gang:
                 if len(statuses) == size and not any(statuses.values()):
                     break
         except RanksError as error:
-            failure = error.failure
+            stopped = error
         outputs, files = self._stop(_COMMAND_TAIL_BYTES, with_files=True)
         ends = tuple(RankEnd(statuses.get(r), tuple(lines[r]), outputs.get(r, "")) for r in range(size))
-        return Ended(ends, failure and failure.replace(log=failure.log + joined_log(outputs)), files)
+        return Ended(ends, self._explained(stopped, outputs) if stopped else None, files)
 
     def close(self) -> None:
         """End the ranks for good. May be called from another thread."""
@@ -120,6 +124,7 @@ class Gang:
         return ranks
 
     def _launch(self, command: Command) -> None:
+        self._secrets = Secrets(os.environ, command.variables, secret_arguments(command.argv))
         with self._stopping:
             if not self._closed.is_set():
                 self._ranks = Ranks(self.pool, self._group, self._bundles, self.purpose)
@@ -157,9 +162,8 @@ class Gang:
             ):
                 raise
             rank, death = max(deaths.items(), key=lambda item: item[1].status == "oom")
-            raise RanksError(
-                Failure(status=death.status, cause=f"rank {rank}: {death.cause}"), rank
-            ) from error
+            failure = Failure(status=death.status, cause=f"rank {rank}: {death.cause}")
+            raise RanksError(failure, rank, error.exits) from error
 
     def _watch(self, first_s: float, patience_s: float, exits_fail: bool = False) -> Iterator[Happening]:
         """All that happens, until the caller has seen enough. A failed rank or a silence raises."""
@@ -181,11 +185,19 @@ class Gang:
         # SIGHUP, SIGINT, SIGKILL and SIGTERM come from outside. Other signals are the rank's own crash.
         killed = -status in (1, 2, 9, 15)
         cause = f"rank {rank}: {how_it_ended(status)}"
-        raise RanksError(Failure(status="error", fault="killed" if killed else "other", cause=cause), rank)
+        failure = Failure(status="error", fault="killed" if killed else "other", cause=cause)
+        raise RanksError(failure, rank, failed)
 
     def _ended_by(self, error: RanksError) -> Failure:
-        outputs, _ = self._stop()
-        return error.failure.replace(log=error.failure.log + joined_log(outputs))
+        return self._explained(error, self._stop()[0])
+
+    def _explained(self, error: RanksError, outputs: Mapping[int, str]) -> Failure:
+        failure = error.failure
+        # The ranks that are left notice a lost node before Ray does, as a broken connection.
+        some_lost = 0 < len(outputs) < self.pool.per_node * len(self._bundles)
+        if some_lost and failure.fault in ("other", "stall"):
+            failure = failure.replace(fault="node_lost", cause=f"a node was lost ({failure.cause})")
+        return explained(failure, outputs, error.exits, self._secrets)
 
     def _stop(
         self, tail_bytes: int = _WARM_TAIL_BYTES, with_files: bool = False

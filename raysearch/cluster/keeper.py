@@ -1,7 +1,7 @@
-"""Ends a node's ranks, and whatever they started, even when their actor is killed.
+"""Ends a node's ranks or the embedded Ray, and whatever they started, even when their owner is killed.
 
-The keeper is an orphan process that reads the ranks' process groups from a pipe. Only the actor holds
-the other end, so the pipe closes however the actor ends.
+The keeper is an orphan process that reads process groups from a pipe. Only the owner holds the other end,
+so the pipe closes however the owner ends.
 """
 
 import os
@@ -21,13 +21,15 @@ _LONGEST_WAIT_S = 45
 
 
 class Keeper:
-    """The actor's end of the pipe."""
+    """The owner's end of the pipe."""
 
     def __init__(self, scratch: str) -> None:
         self._scratch, self._groups = scratch, list[int]()
         reading, self._pipe = os.pipe()
         subprocess.run(
             [sys.executable, __file__, scratch],
+            # An actor's keeper must outlast the embedded Ray's.
+            env={name: value for name, value in os.environ.items() if name != SCRATCH_VARIABLE},
             stdin=reading,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -40,7 +42,7 @@ class Keeper:
         self._groups.append(group)
         os.write(self._pipe, f"{group}\n".encode())
 
-    def end_ranks(self) -> None:
+    def end_all(self) -> None:
         """When this returns, their devices are free."""
         _end(self._groups, self._scratch)
         self._groups = []

@@ -1,5 +1,6 @@
 """The actor that holds one node's share of a gang, and starts and ends its ranks."""
 
+import fcntl
 import os
 import queue
 import socket
@@ -77,6 +78,8 @@ class Node:
                 inherited["RAYSEARCH_STORE_FD"] = self._listener.fileno()
             own = {**inherited, "RANK": rank, "LOCAL_RANK": local_rank}
             log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the rank
+            # So that after the log is emptied the rank writes at its start.
+            fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
             process = subprocess.Popen(
                 [sys.executable, "-u", *command.argv] if command.own else command.argv,
                 env=variables | {name: str(value) for name, value in own.items()},
@@ -129,7 +132,7 @@ class Node:
     def stop(self, tail_bytes: int) -> dict[int, str]:
         """End the ranks and all that they started, and return the end of each one's output."""
         if self._keeper:
-            self._keeper.end_ranks()
+            self._keeper.end_all()
         tails = {}
         for rank, (_, log) in self._ranks.items():
             with log:

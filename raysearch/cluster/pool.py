@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -64,12 +63,6 @@ class Pool:
     def bundles(self) -> list[dict[str, float]]:
         model = {self.model: 0.001} if self.model else {}
         return [{self.resource: self.per_node, **model} for _ in range(self.nodes)]
-
-    def placement(self, purpose: str) -> dict[str, Any]:
-        """The arguments of a placement group on these nodes, beyond its bundles."""
-        name = f"raysearch {purpose} on {self} ({secrets.token_hex(3)})"
-        selectors = [{"ray.io/node-id": f"!in({','.join(self.avoided)})"}] * self.nodes
-        return {"name": name} | ({"bundle_label_selector": selectors} if self.avoided else {})
 
     def trimmed(self, devices: int, devices_per_node: int | None) -> "Pool":
         """No more than a job of this size would hold."""
@@ -187,13 +180,13 @@ def _nothing_message(wanted: str, live: list[Mapping[str, float]], autoscaler: A
     return f"the cluster has no {wanted} to measure on, and can add none. {has}{advice}"
 
 
-def check_wait(pool: Pool, waited_s: float) -> None:
+def check_wait(pool: Pool, waited_s: float, least_s: float = 0) -> None:
     """Raises NoDevicesError, with what is missing, once there is no point in waiting longer for the pool."""
     if (reach := pool.within_reach()) < pool.nodes:
         raise NoDevicesError(f"{pool} are needed, and the cluster has or can add only {reach} such node(s)")
     if time.time() > pool.ends_at:
         raise NoDevicesError(f"the budget ran out after {waited_s:.0f} s of waiting for {pool}")
-    if waited_s <= (pool.node_timeout_s if pool.autoscaler.grows else pool.stall_timeout_s):
+    if waited_s <= max(least_s, pool.node_timeout_s if pool.autoscaler.grows else pool.stall_timeout_s):
         return
     if (up := pool.up()) < pool.nodes:
         raise NoDevicesError(
@@ -206,10 +199,21 @@ def check_wait(pool: Pool, waited_s: float) -> None:
     )
 
 
+def request(pool: Pool, purpose: str) -> PlacementGroup:
+    """Ask for the pool's devices, one bundle on each node. While the request waits, the cluster grows."""
+    elsewhere = [{"ray.io/node-id": f"!in({','.join(pool.avoided)})"}] * pool.nodes
+    group: PlacementGroup = placement_group(
+        pool.bundles,
+        "STRICT_SPREAD",
+        name=f"raysearch {purpose} on {pool} ({secrets.token_hex(3)})",
+        bundle_label_selector=elsewhere if pool.avoided else None,
+    )
+    return group
+
+
 @contextmanager
 def requested(pool: Pool, purpose: str) -> Iterator[PlacementGroup]:
-    """Ask for the pool's devices, one bundle on each node. While the request waits, the cluster grows."""
-    group = placement_group(pool.bundles, "STRICT_SPREAD", **pool.placement(purpose))
+    group = request(pool, purpose)
     try:
         yield group
     finally:

@@ -2,6 +2,7 @@
 
 import secrets
 import signal
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,24 +21,21 @@ MAX_FILE_BYTES = 2**30
 """Of all the files that one command leaves. Those past it stay behind."""
 _CALL_TIMEOUT_S = 60
 _CHUNK_BYTES = 2**24
-_LOG_TAIL_CHARACTERS = 8_000
 
 
 class RanksError(Exception):
     """`failure` has no log yet, since the ranks must be ended first. `rank` is the one to blame."""
 
-    def __init__(self, failure: Failure, rank: int | None = None) -> None:
-        self.failure, self.rank = failure, rank
+    def __init__(
+        self, failure: Failure, rank: int | None = None, exits: Mapping[int, int] | None = None
+    ) -> None:
+        self.failure, self.rank, self.exits = failure, rank, exits or {}
 
 
 def how_it_ended(status: int) -> str:
     if status < 0:
         return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
     return f"the process exited with {status}"
-
-
-def joined_log(outputs: Mapping[int, str]) -> str:
-    return "".join(f"--- rank {rank} ---\n{text[-_LOG_TAIL_CHARACTERS:]}\n" for rank, text in outputs.items())
 
 
 class Ranks:
@@ -61,8 +59,14 @@ class Ranks:
         self._started = False
 
     def hosts(self, timeout_s: float) -> list[Host]:
-        """Waits for the actors."""
-        return _get([node.host.remote() for node in self._nodes], timeout_s)
+        """Waits for the actors, unless one of their nodes is gone for good."""
+        calls, deadline = [node.host.remote() for node in self._nodes], time.monotonic() + timeout_s
+        while ray.wait(calls, num_returns=len(calls), timeout=1)[1] and time.monotonic() < deadline:
+            if self._pool.within_reach() < len(calls):
+                raise RanksError(
+                    Failure(status="error", fault="node_lost", cause="a node has left the cluster")
+                )
+        return _get(calls, 1, f"a node's actor did not start in {timeout_s:.0f} s")
 
     def start(self, command: Command) -> None:
         self._started = True
@@ -112,11 +116,11 @@ class Ranks:
             ray.kill(node)
 
 
-def _get(calls: list[Any], timeout_s: float = _CALL_TIMEOUT_S) -> list[Any]:
+def _get(calls: list[Any], timeout_s: float = _CALL_TIMEOUT_S, late: str = "") -> list[Any]:
     try:
         return list(ray.get(calls, timeout=timeout_s))
     except GetTimeoutError as error:
-        cause = f"a node did not answer for {timeout_s:.0f} s"
+        cause = late or f"a node did not answer for {timeout_s:.0f} s"
         raise RanksError(Failure(status="timeout", fault="node_lost", cause=cause)) from error
     except RayTaskError as error:
         cause = f"a node could not start its ranks: {error.cause}"

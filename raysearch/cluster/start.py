@@ -3,17 +3,20 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
 
+from raysearch.cluster.keeper import SCRATCH_VARIABLE, Keeper
 from raysearch.errors import ClusterError
 
 # Tasks and logs are small, so the default of 30% of the machine's memory would only be wasted.
@@ -79,15 +82,23 @@ def ray_session() -> Iterator[str]:
         yield "the Ray that this program is connected to"
         return
     address = _running_cluster()
-    with tempfile.TemporaryDirectory(prefix="raysearch-") as home:
-        try:
-            if address:
-                _join(address)
-            else:
-                _start_embedded(Path(home))
-            yield f"the Ray cluster at {address}" if address else "a local Ray"
-        finally:
-            ray.shutdown()
+    # Ray would answer SIGTERM, which `ray job stop` sends, with a stack dump and a handler of its own.
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    on_termination = signal.getsignal(signal.SIGTERM)
+    with ExitStack() as stack:
+        if address:
+            stack.callback(ray.shutdown)
+            _join(address)
+        else:
+            home = tempfile.mkdtemp(prefix="raysearch-")
+            # Some of Ray's processes outlive a driver that is killed.
+            keeper = stack.enter_context(closing(Keeper(home)))
+            stack.callback(keeper.end_all)
+            stack.callback(ray.shutdown)
+            _start_embedded(Path(home))
+        if callable(on_termination) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)
+        yield f"the Ray cluster at {address}" if address else "a local Ray"
 
 
 def _join(address: str) -> None:
@@ -100,7 +111,9 @@ def _join(address: str) -> None:
 def _start_embedded(home: Path) -> None:
     # Ray read the variable for this when it was imported.
     ray_constants.ENABLE_RAY_CLUSTER = False
-    with environment({**loopback_variables(home), "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+    # Without SPT_NOENV, a worker's new title overwrites the environment by which the keeper knows it.
+    marks = {SCRATCH_VARIABLE: str(home), "SPT_NOENV": "1"}
+    with environment({**loopback_variables(home), **marks, "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         ray.init(
             "local",
             include_dashboard=False,

@@ -48,19 +48,13 @@ class Belief:
     run: Measurement | None = None
 
 
-def is_whole(run: Measurement) -> bool:
-    probe, proposal = run.probe, run.proposal
-    assert isinstance(probe, TrainingProbe) and proposal
-    return probe.fake_rank is None and probe.layout == proposal.layout
-
-
 def belief_after(estimator: Estimator, run: Measurement) -> Belief:
     proposal, outcome, noise = run.proposal, run.outcome, estimator.run_noise
     assert proposal
     step_time_s = None
     if isinstance(outcome, Failure):
         pass
-    elif not is_whole(run):
+    elif not run.is_whole:
         step_time_s = estimator.estimate(proposal.workload, proposal.layout).step_time_s
     elif isinstance(outcome, TrainingReport):
         step_time_s = outcome.step_time_s
@@ -74,7 +68,7 @@ def belief_after(estimator: Estimator, run: Measurement) -> Belief:
 def _measured(run: Measurement, work_dir: Path | None) -> Measured:
     probe, outcome, crop = run.probe, run.outcome, None
     assert isinstance(probe, TrainingProbe) and run.proposal
-    if not is_whole(run):
+    if not run.is_whole:
         alone = probe.fake_rank is not None
         crop = Crop(
             kind="one_rank" if alone else "fewer_replicas",
@@ -83,7 +77,7 @@ def _measured(run: Measurement, work_dir: Path | None) -> Measured:
         )
     if isinstance(outcome, Failure):
         log = str(log_path(work_dir, run)) if work_dir else None
-        return Measured(status=outcome.status, crop=crop, cause=outcome.cause, log=log)
+        return Measured(status=outcome.status, crop=crop, fault=outcome.fault, cause=outcome.cause, log=log)
     assert isinstance(outcome, TrainingReport)
     return Measured(
         status="ok",
@@ -170,7 +164,7 @@ def rank(
     ]
     failed = [belief for belief in tried if not belief.step_time_s]
     usable = sorted((b for b in tried + predicted if b.step_time_s), key=lambda b: b.step_time_s or 0)
-    traced = confirm([b.layout for b in usable if not (b.run and is_whole(b.run))]) if confirm else {}
+    traced = confirm([b.layout for b in usable if not (b.run and b.run.is_whole)]) if confirm else {}
     refuted = [layout for layout, trace in traced.items() if not trace.fits]
     usable = [belief for belief in usable if belief.layout not in refuted]
     if not usable and not failed:

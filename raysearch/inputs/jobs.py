@@ -1,8 +1,5 @@
 """Completes a request into a job, once the hardware is known."""
 
-import re
-from pathlib import Path
-
 from raysearch.errors import InputError
 from raysearch.inputs.request import Request
 from raysearch.inputs.text import validated
@@ -100,9 +97,3 @@ def layouts_to_compare(request: Request, job: Job) -> list[Layout]:
         if reason:
             raise InputError(f"the layout {layout} is not legal: {reason}")
     return layouts
-
-
-def default_work_dir(name: str) -> Path:
-    """Beside the user, unless `ray job submit` has put us in a directory that Ray will delete."""
-    base = Path.home() if "runtime_resources" in Path.cwd().parts else Path.cwd()
-    return base / "raysearch-out" / (re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "job")

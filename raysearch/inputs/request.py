@@ -11,6 +11,7 @@ from raysearch.errors import InputError
 from raysearch.inputs.model_config import NamedModel, read_model
 from raysearch.inputs.text import nearest, read_yaml, validated
 from raysearch.job import Dtype, Framework, Hardware, Layout, Model, Stack, Value
+from raysearch.job.budget import Budget
 from raysearch.job.job import Devices, GlobalBatchSize
 from raysearch.job.presets import PRESETS
 from raysearch.job.value import Positive, Size, Whole
@@ -61,7 +62,16 @@ class Request(Value):
     """How many finalists get a shape-only step to confirm their memory."""
     top: Size = Field(10, le=10_000)
     """How many candidates to list."""
-    work_dir: Path | None = None
+    work_dir: str | Path | None = None
+    """A path, or a URI that pyarrow can open."""
+    budget: Budget | None = None
+    """The most that `run` may spend: a time, or device-hours."""
+    max_nodes: Size | None = Field(None, le=4096)
+    """The most nodes that `run` uses or asks the autoscaler for; by default those that the job would take."""
+    resource: str | None = Field(None, min_length=1, max_length=200)
+    """Ray's name for the devices, if it is not NPU, GPU or CPU."""
+    node_timeout_s: Positive = 900
+    """How long the autoscaler may take to add a node."""
     stall_timeout_s: Positive = 300
     """How long ranks may show no progress, beyond five predicted steps, before they are ended."""
 
@@ -122,7 +132,7 @@ def read_request(
 def _resolve(values: dict[str, Any], base: Path) -> None:
     if isinstance(values.get("hardware"), str | dict):
         values["hardware"] = read_hardware(values["hardware"], base)
-    if isinstance(values.get("work_dir"), str):
+    if isinstance(values.get("work_dir"), str) and "://" not in values["work_dir"]:
         values["work_dir"] = base / Path(values["work_dir"]).expanduser()
     if isinstance(paths := values.get("measured"), str | list):
         listed = [paths] if isinstance(paths, str) else paths

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
+from raysearch.errors import InputError
 from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
 
 FORMAT = 1
@@ -14,6 +15,14 @@ FailureStatus = Literal["oom", "error", "timeout"]
 Infrastructure = Literal["port_clash", "collective_timeout", "stall", "killed", "node_lost"]
 """Faults that say nothing of the layout, and may not happen a second time."""
 Fault = Literal["out_of_memory", "illegal_layout", "disk_full", "budget", "other"] | Infrastructure
+
+
+def refuse_newer(stored: object, source: object) -> None:
+    written = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(written, int) and written > FORMAT:
+        raise InputError(
+            f"{source} has format {written} and this raysearch reads up to {FORMAT}. Upgrade raysearch."
+        )
 
 
 class Setup(Value):
@@ -146,6 +155,11 @@ class Failure(Value):
     def worth_retrying(self) -> bool:
         return self.fault in get_args(Infrastructure)
 
+    @property
+    def attempts(self) -> int:
+        """How often a run tries a probe that fails in this way. Each stall costs a whole time-out."""
+        return 1 if not self.worth_retrying else 2 if self.status == "timeout" else 3
+
 
 class Estimate(Value):
     """A prediction. Low and high bound a 90% interval; memory is the worst rank's."""
@@ -190,6 +204,14 @@ class Measurement(Value):
     def settled(self) -> bool:
         """Whether measuring again would teach nothing. An error or a stall may be the cluster's fault."""
         return not isinstance(self.outcome, Failure) or self.outcome.status == "oom"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is a candidate's run at full size, and not a crop."""
+        probe, proposal = self.probe, self.proposal
+        if not proposal or not isinstance(probe, TrainingProbe):
+            return False
+        return probe.fake_rank is None and probe.layout == proposal.layout
 
     @property
     def key(self) -> str:

@@ -1,12 +1,14 @@
 """The answer of `run` and `plan`, as result.json holds it."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
-from raysearch.errors import RaysearchError
+from raysearch.errors import InputError
 from raysearch.job import Job, Layout, Value
-from raysearch.journal.records import FORMAT, Estimate, FailureStatus
+from raysearch.journal.records import FORMAT, Estimate, FailureStatus, Fault, refuse_newer
 
+RESULT_NAME = "result.json"
 Source = Literal["preset", "measured"]
 
 
@@ -33,6 +35,7 @@ class Measured(Value):
     flops: int | None = None
     """Executed in one step by all the ranks that ran."""
     crop: Crop | None = None
+    fault: Fault | None = None
     cause: str | None = None
     log: str | None = None
 
@@ -98,6 +101,11 @@ class ClusterSize(Value):
     refused: str | None = None
 
 
+class Spent(Value):
+    wall_s: float
+    device_hours: float
+
+
 class Result(Value):
     format: int = FORMAT
     job: Job
@@ -107,6 +115,7 @@ class Result(Value):
     notes: tuple[str, ...] = ()
     comparison: tuple[Explained, ...] = ()
     sizes: tuple[ClusterSize, ...] = ()
+    spent: Spent | None = None
     work_dir: str | None = None
 
     @property
@@ -114,12 +123,13 @@ class Result(Value):
         statuses = [candidate.measured.status for candidate in self.candidates if candidate.measured]
         return bool(statuses) and "ok" not in statuses
 
-    def write(self, work_dir: Path) -> None:
-        """Replace result.json in one step, so that it is never half written."""
-        scratch = work_dir / "result.json.part"
-        try:
-            work_dir.mkdir(parents=True, exist_ok=True)
-            scratch.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
-            scratch.replace(work_dir / "result.json")
-        except OSError as error:
-            raise RaysearchError(f"cannot write result.json in {work_dir}: {error.strerror}") from error
+
+def read_result(path: Path) -> Result:
+    try:
+        stored = json.loads(path.read_bytes())
+        refuse_newer(stored, path)
+        return Result.model_validate(stored)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a raysearch result") from error

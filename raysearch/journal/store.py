@@ -1,36 +1,43 @@
-"""The journal: an append-only JSON Lines file of measurements."""
+"""The journal: an append-only JSON Lines file of measurements, in a work directory that one run holds."""
 
+import errno
 import fcntl
+import hashlib
 import json
 import os
+import shutil
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import unquote, urlsplit
 
 from pydantic import ValidationError
 
 from raysearch.errors import InputError, RaysearchError
-from raysearch.journal.records import FORMAT, Failure, Measurement, Setup
+from raysearch.journal.records import Failure, Measurement, Setup, refuse_newer
+from raysearch.journal.remote import Remote, without_secrets
+from raysearch.journal.result import RESULT_NAME, Result
 
 JOURNAL_NAME = "journal.jsonl"
+# Given up when the disk fills, so that the measurements which are on their way can still be written.
+_RESERVE_NAME, _RESERVE_BYTES = ".reserve", 2**20
 
 
 def read_journal(path: Path) -> list[Measurement]:
     """Every measurement. Lines that an interrupted write left unfinished are passed over."""
     measurements = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    for number, raw in enumerate(path.read_bytes().splitlines(), 1):
+        # After a power cut a file can end in zeros.
+        line = raw.strip(b"\0 \t")
         try:
             record = json.loads(line)
         except ValueError as error:
-            if not line.strip() or b'{"format":'.startswith(line[:10]):
+            if b'{"format":'.startswith(line[:10]):
                 continue
             raise InputError(f"{path}, line {number}: this is not a raysearch journal") from error
-        written = record.get("format") if isinstance(record, dict) else None
-        if isinstance(written, int) and written > FORMAT:
-            raise InputError(
-                f"{path} has format {written} and this raysearch reads up to {FORMAT}. Upgrade raysearch."
-            )
+        refuse_newer(record, path)
         try:
             measurements.append(Measurement.model_validate(record))
         except ValidationError as error:
@@ -41,49 +48,140 @@ def read_journal(path: Path) -> list[Measurement]:
 
 
 class Journal:
-    def __init__(self, work_dir: Path, file: BinaryIO) -> None:
-        self.work_dir, self._file = work_dir, file
+    """May be used from several threads."""
+
+    def __init__(self, work_dir: Path, file: BinaryIO, remote: Remote | None = None) -> None:
+        self.work_dir, self._file, self._remote = work_dir, file, remote
+        """A local folder. With a remote work directory, whatever is written here is copied there."""
         self._measurements = read_journal(work_dir / JOURNAL_NAME)
+        self._lock = threading.Lock()
 
     def on(self, setup: Setup) -> list[Measurement]:
         """What was measured on this very hardware and software."""
         return [measurement for measurement in self._measurements if measurement.setup == setup]
 
+    def elsewhere(self, setup: Setup) -> list[Measurement]:
+        return [measurement for measurement in self._measurements if measurement.setup != setup]
+
+    def shown(self, text: str) -> str:
+        """With paths in the local folder as the user will find them."""
+        return text.replace(str(self.work_dir), self._remote.shown) if self._remote else text
+
     def append(self, measurement: Measurement) -> None:
-        """The measurement is on disk when this returns."""
-        try:
-            if (
-                self._file.seek(0, os.SEEK_END)
-                and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n"
-            ):
-                self._file.write(b"\n")
-            self._file.write(measurement.model_dump_json().encode() + b"\n")
-            self._file.flush()
-            os.fsync(self._file.fileno())
+        """The measurement is stored when this returns, and also when it raises for a full disk."""
+        line = measurement.model_dump_json().encode() + b"\n"
+        with self._lock, self._writing():
+            try:
+                self._write(line)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    (self.work_dir / _RESERVE_NAME).unlink(missing_ok=True)
+                    self._write(line)
+                raise
+            self._measurements.append(measurement)
             if isinstance(measurement.outcome, Failure):
                 log = log_path(self.work_dir, measurement)
                 log.parent.mkdir(exist_ok=True)
                 log.write_text(measurement.outcome.log, encoding="utf-8")
+
+    def publish(self, result: Result) -> Result:
+        """Write result.json, and return the result with its paths as the user will find them."""
+        text = result.replace(work_dir=str(self.work_dir)).model_dump_json(indent=2)
+        if self._remote:
+            local, shown = (
+                json.dumps(str(p), ensure_ascii=False)[1:-1] for p in (self.work_dir, self._remote.shown)
+            )
+            text = text.replace(local, shown)
+        scratch = self.work_dir / f".{RESULT_NAME}.part"
+        with self._lock, self._writing():
+            (self.work_dir / _RESERVE_NAME).unlink(missing_ok=True)
+            scratch.write_text(text + "\n", encoding="utf-8")
+            scratch.replace(self.work_dir / RESULT_NAME)
+        return Result.model_validate_json(text)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise RaysearchError(f"cannot write to {self.work_dir}: {error.strerror}") from error
-        self._measurements.append(measurement)
+            raise RaysearchError(
+                f"cannot write to {self.work_dir}: {error.strerror}. What was measured is in the journal, "
+                "and the same command goes on from there."
+            ) from error
+        if self._remote:
+            self._remote.push()
+
+    def _write(self, line: bytes) -> None:
+        descriptor = self._file.fileno()
+        size = os.fstat(descriptor).st_size
+        rest = b"\n" + line if size and os.pread(descriptor, 1, size - 1) != b"\n" else line
+        try:
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            os.fsync(descriptor)
+        except OSError:
+            os.ftruncate(descriptor, size)
+            raise
 
 
 def log_path(work_dir: Path, measurement: Measurement) -> Path:
     return work_dir / "logs" / f"{measurement.key}.log"
 
 
+def local_path(location: str | Path) -> Path | None:
+    """None for a URI of another file system."""
+    text = str(location)
+    if text.startswith("file://"):
+        return Path(unquote(urlsplit(text).path))
+    return None if "://" in text else Path(text).absolute()
+
+
 @contextmanager
-def open_journal(work_dir: Path) -> Iterator[Journal]:
-    """Make the work directory if need be, and keep other runs out of it."""
-    try:
-        work_dir.mkdir(parents=True, exist_ok=True)
-        file = (work_dir / JOURNAL_NAME).open("a+b")
-    except OSError as error:
-        raise InputError(f"cannot use {work_dir} as the work directory: {error.strerror}") from error
-    with file:
+def open_journal(location: str | Path) -> Iterator[Journal]:
+    """Make the work directory if need be, and keep other runs out of it. It is a path, or a URI."""
+    work_dir, remote = local_path(location), None
+    shown = str(work_dir or without_secrets(str(location)))
+    with ExitStack() as stack:
+        if work_dir:
+            file = stack.enter_context(_locked(work_dir, shown))
+        else:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            work_dir = cache / "raysearch" / hashlib.sha256(str(location).encode()).hexdigest()[:16]
+            remote = Remote(str(location), work_dir)
+            file = stack.enter_context(_locked(work_dir, shown))
+            stack.enter_context(remote.leased())
+            _fetch(remote, work_dir, file)
+        with suppress(OSError, ValueError):
+            refuse_newer(json.loads((work_dir / RESULT_NAME).read_bytes()), f"{shown}/{RESULT_NAME}")
+        yield Journal(work_dir, file, remote)
+        if remote:
+            remote.push()
+            shutil.rmtree(work_dir)
+
+
+def _fetch(remote: Remote, work_dir: Path, file: BinaryIO) -> None:
+    """The remote journal, and after it any lines that a run which died here had not yet copied."""
+    stored = remote.read(JOURNAL_NAME).splitlines()
+    known = set(stored)
+    unsent = [line for line in (work_dir / JOURNAL_NAME).read_bytes().splitlines() if line not in known]
+    file.truncate(0)
+    file.write(b"".join(line + b"\n" for line in stored + unsent))
+    if result := remote.read(RESULT_NAME):
+        (work_dir / RESULT_NAME).write_bytes(result)
+
+
+@contextmanager
+def _locked(work_dir: Path, shown: str) -> Iterator[BinaryIO]:
+    with ExitStack() as stack:
         try:
+            work_dir.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((work_dir / JOURNAL_NAME).open("a+b", buffering=0))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback((work_dir / _RESERVE_NAME).unlink, missing_ok=True)
+            # Random, since a file system that compresses would store zeros in no space.
+            (work_dir / _RESERVE_NAME).write_bytes(os.urandom(_RESERVE_BYTES))
         except BlockingIOError as error:
-            raise InputError(f"another run is using {work_dir}. Wait, or pass another --work-dir.") from error
-        yield Journal(work_dir, file)
+            raise InputError(f"another run is using {shown}. Wait, or pass another --work-dir.") from error
+        except OSError as error:
+            raise InputError(f"cannot use {work_dir} as the work directory: {error.strerror}") from error
+        yield file

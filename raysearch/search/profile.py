@@ -1,126 +1,151 @@
-"""Runs probes on the cluster, in parallel, and puts each result into the journal as it arrives."""
+"""Runs probes on the cluster, in parallel, within the budget."""
 
-import queue
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
-from ray.util.placement_group import PlacementGroup
-
-from raysearch.cluster.gang import Gang
+from raysearch.cluster.command import Command
+from raysearch.cluster.fleet import Fleet
+from raysearch.cluster.gang import WARM_RANKS, Gang
 from raysearch.cluster.pool import Pool, reserve
 from raysearch.cost.estimator import Estimator
-from raysearch.errors import ClusterError
-from raysearch.journal.messages import Ready
-from raysearch.journal.records import Failure, Measurement, Outcome, Probe, TrainingProbe
-from raysearch.journal.store import Journal, log_path
-from raysearch.report.progress import Progress
+from raysearch.errors import NoDevicesError
+from raysearch.journal.records import CollectiveProbe, Outcome, Probe, TrainingProbe
+from raysearch.search.backlog import Backlog
+from raysearch.search.ledger import Ledger
 from raysearch.search.probes import Probes
 
 SECONDS_PER_CROP = 0.6
-_OPERATORS_PER_TASK_AND_DEVICE = 32
-_FAILURES_IN_A_ROW = 5
+_START_S = 15
+# Of the nodes for the probes between them, as each loss of a node ends one.
+_RESERVATIONS = 3
 
 
 class Profiler:
     """One gang on each node. Devices time operators side by side; links serve one probe at a time."""
 
-    def __init__(self, pool: Pool, group: PlacementGroup, gangs: Sequence[Gang], device: Ready) -> None:
-        self.pool, self._group, self._gangs, self.device = pool, group, gangs, device
+    def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
+        self._fleet, self._ledger = fleet, ledger
+        self.device = fleet.start()
+        self._notes: list[str] = []
+        self._step_s: Mapping[Probe, float] = {}
 
-    def run(self, probes: Probes, prior: Estimator, journal: Journal, progress: Progress) -> None:
-        known = {m.probe for m in journal.on(self.device.setup) if m.settled}
-        new = [probe for probe in dict.fromkeys(probes) if probe not in known]
-        step_s: dict[Probe, float] = {crop: prior.estimate_probe(crop).step_time_s for crop in probes.crops}
-        progress.say(f"{len(new)} probes to run, {len(set(probes)) - len(new)} already in the journal")
-        effort = {probe: _effort_s(probe, step_s, self.pool) for probe in new}
-        failures = 0
-        with progress.phase("profiling", sum(effort.values())) as advance:
-            for probe, outcome in self._outcomes(new, max(step_s.values(), default=0)):
-                measurement = Measurement(setup=self.device.setup, probe=probe, outcome=outcome)
-                journal.append(measurement)
-                advance(effort[probe], str(probe))
-                failures = 0 if measurement.settled else failures + 1
-                if isinstance(outcome, Failure):
-                    log = log_path(journal.work_dir, measurement)
-                    progress.say(f"probe {probe} failed ({outcome.status}): {outcome.cause}. Log: {log}")
-                    if failures == _FAILURES_IN_A_ROW:
-                        raise ClusterError(f"{failures} probes failed in a row. The last: {outcome.cause}")
+    @property
+    def pool(self) -> Pool:
+        """What the job can use of the cluster as it is now."""
+        pool = self._fleet.pool.resized()
+        return replace(pool, nodes=max(pool.nodes, 1))
 
-    def _outcomes(self, probes: Sequence[Probe], step_s: float) -> Iterator[tuple[Probe, Outcome]]:
-        operators, collectives, crops = (
-            [probe for probe in probes if probe.kind == kind]
-            for kind in ("operator", "collective", "training")
-        )
-        inside = [probe for probe in collectives if getattr(probe, "nodes", 1) == 1]
-        across = [probe for probe in collectives if probe not in inside]
-        nodes, size = len(self._gangs), _OPERATORS_PER_TASK_AND_DEVICE * self.pool.per_node
-        shares = max(nodes, -(-len(operators) // size))
-        tasks = [operators[i::shares] for i in range(shares)] + [inside[i::nodes] for i in range(nodes)]
-        yield from _in_parallel(self._gangs, [*filter(None, tasks), *([crop] for crop in crops)], step_s)
-        if across:
-            # These share the network, so they run alone, after everything else.
-            for gang in self._gangs:
-                gang.close()
-            with _closing([Gang(self.pool, self._group, range(nodes))]) as (gang,):
-                yield from gang.measure(across)
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self._fleet.notes, *self._notes)
 
+    def run(self, probes: Probes, prior: Estimator, budget_share: float = 1) -> None:
+        """Measure what the journal lacks. The nodes are given back as they run out of work."""
+        ledger, fleet = self._ledger, self._fleet
+        self._step_s = {crop: prior.estimate_probe(crop).step_time_s for crop in probes.crops}
+        wanted = list(dict.fromkeys(probes))
+        new = self._missing(wanted)
+        ledger.progress.say(f"{len(new)} probes to run, {len(wanted) - len(new)} already in the journal")
+        if others := Counter(m.setup for m in ledger.journal.elsewhere(self.device.setup)):
+            counts = "; ".join(f"{count} from {setup}" for setup, count in others.items())
+            self._notes.append(f"measurements from other hardware or software were not used: {counts}")
 
-def _effort_s(probe: Probe, step_s: dict[Probe, float], pool: Pool) -> float:
-    """A rough time for the progress bar."""
-    if isinstance(probe, TrainingProbe):
-        return 1 + 6 * step_s[probe]
-    return 0.4 if probe.kind == "collective" else 0.2 / pool.per_node
+        seconds = budget_share * ledger.meter.left_s(fleet.most_nodes * fleet.pool.per_node)
+        if ledger.meter.limited:
+            ledger.progress.say(f"The budget leaves {seconds:.0f} s for them")
+            new = _widest_first(new)
+        elif fleet.most_nodes > 1:
+            # The longest first, so that no node is left with one at the end.
+            new.sort(key=lambda probe: probe.kind != "training")
+        effort_s = {probe: self._effort_s(probe) for probe in new}
+        across = {probe: s for probe, s in effort_s.items() if _nodes(probe) > 1}
+        inside = {probe: s for probe, s in effort_s.items() if probe not in across}
+        ends_at, done = time.time() + seconds, set(wanted) - set(new)
+        ledger.metrics.probes(len(done), len(new))
 
+        with ledger.progress.phase("profiling", sum(effort_s.values())) as advance:
 
-def _in_parallel(
-    gangs: Sequence[Gang], tasks: Sequence[Sequence[Probe]], step_s: float
-) -> Iterator[tuple[Probe, Outcome]]:
-    # Each gang takes the next task from the one iterator. A closed gang measures nothing.
-    waiting = iter(tasks)
-    results: queue.Queue[tuple[Probe, Outcome] | None] = queue.Queue()
+            def finished(probe: Probe) -> None:
+                advance(effort_s[probe] * (probe not in done), str(probe))
+                done.add(probe)
+                ledger.metrics.probes(len(done), len(wanted) - len(done))
 
-    def work(gang: Gang) -> None:
-        try:
-            for task in waiting:
-                for result in gang.measure(task, SECONDS_PER_CROP, step_s):
-                    results.put(result)
-        finally:
-            results.put(None)
+            def backlog(part: Mapping[Probe, float]) -> Backlog:
+                setup, per_node = self.device.setup, fleet.pool.per_node
+                return Backlog(part, per_node, setup, ledger, self._measure, finished, fleet.leave_out)
 
-    with ThreadPoolExecutor(len(gangs)) as threads:
-        futures = [threads.submit(work, gang) for gang in gangs]
-        try:
-            for _ in futures:
-                yield from iter(results.get, None)
-        except BaseException:
-            for gang in gangs:
-                gang.close()
-            raise
-        for future in futures:
-            future.result()
-
-
-@contextmanager
-def _closing(gangs: Sequence[Gang]) -> Iterator[Sequence[Gang]]:
-    with ExitStack() as stack:
-        for gang in gangs:
-            stack.callback(gang.close)
-        yield gangs
-
-
-@contextmanager
-def profiler_on(pool: Pool) -> Iterator[Profiler]:
-    """Hold the pool's devices and start a rank on each. They are free again on the way out."""
-    with (
-        reserve(pool, "profiling") as group,
-        ThreadPoolExecutor(pool.nodes) as threads,
-        _closing([Gang(pool, group, [node]) for node in range(pool.nodes)]) as gangs,
-    ):
-        found = list(threads.map(Gang.start, gangs))
-        if other := next((ready for ready in found if ready.setup != found[0].setup), None):
-            raise ClusterError(
-                f"the nodes differ, and one fit cannot cover both: {found[0].setup.device_name} "
-                f"({found[0].setup.software}) and {other.setup.device_name} ({other.setup.software})"
+            kept_s = min(_START_S + sum(across.values()), seconds / 2) if across else 0
+            fleet.serve(backlog(inside), ends_at - kept_s)
+            fleet.close()
+            if across:
+                self._between_nodes(across, backlog, ends_at)
+        ledger.metrics.probes(len(done), 0)
+        if ledger.meter.limited and (skipped := len(wanted) - len(done)):
+            self._notes.append(
+                f"the budget left out {skipped} of {len(wanted)} probes; a second run adds more"
             )
-        yield Profiler(pool, group, gangs, min(found, key=lambda ready: ready.memory_gib))
+
+    def _missing(self, probes: Sequence[Probe]) -> list[Probe]:
+        known = {m.probe for m in self._ledger.journal.on(self.device.setup) if m.settled}
+        return [probe for probe in probes if probe not in known]
+
+    def _effort_s(self, probe: Probe) -> float:
+        """A rough time, for the progress bar and the budget."""
+        if isinstance(probe, TrainingProbe):
+            return 1 + 6 * self._step_s[probe]
+        return 0.4 if probe.kind == "collective" else 0.2 / self._fleet.pool.per_node
+
+    def _measure(self, gang: Gang, task: Sequence[Probe]) -> Iterator[tuple[Probe, Outcome]]:
+        return gang.measure(task, SECONDS_PER_CROP, self._step_s.get(task[0], 0))
+
+    def _between_nodes(
+        self,
+        effort_s: Mapping[Probe, float],
+        backlog: Callable[[Mapping[Probe, float]], Backlog],
+        ends_at: float,
+    ) -> None:
+        """These share the network, so they run alone, after everything else."""
+        for _ in range(_RESERVATIONS):
+            left = [probe for probe in self._missing(list(effort_s)) if _nodes(probe) <= self.pool.nodes]
+            if not left or time.time() > ends_at:
+                break
+            pool = replace(self.pool, nodes=max(map(_nodes, left)), ends_at=ends_at)
+            work = backlog({probe: effort_s[probe] for probe in left})
+            try:
+                with (
+                    reserve(pool, "links between nodes") as group,
+                    self._ledger.meter.holding(pool.devices),
+                    closing(Gang(pool, group, range(pool.nodes), "links between nodes")) as gang,
+                ):
+                    while work.do_some(gang, 1):
+                        pass
+            except NoDevicesError as error:
+                self._notes.append(f"links between nodes were not probed: {error}")
+                break
+            if not work.nodes_wanted():
+                break
+
+
+def _nodes(probe: Probe) -> int:
+    return probe.nodes if isinstance(probe, CollectiveProbe) else 1
+
+
+def _widest_first(probes: Sequence[Probe]) -> list[Probe]:
+    """Every fourth probe of each sort, then every second, then the rest: any start covers the space."""
+    seen, rounds = Counter[tuple[str, str]](), {}
+    for probe in probes:
+        sort = (probe.kind, getattr(probe, "op", ""))
+        rounds[probe] = (0, 2, 1, 2)[seen[sort] % 4]
+        seen[sort] += 1
+    return sorted(probes, key=rounds.__getitem__)
+
+
+@contextmanager
+def profiler_on(pool: Pool, ledger: Ledger, program: Command = WARM_RANKS) -> Iterator[Profiler]:
+    """Start ranks on the pool's nodes. The devices are free again on the way out."""
+    within_budget = replace(pool, ends_at=time.time() + ledger.meter.left_s(pool.devices))
+    with closing(Fleet(within_budget, ledger.meter, ledger.progress.say, program)) as fleet:
+        yield Profiler(fleet, ledger)

@@ -63,7 +63,7 @@ class LayoutTrial(tune.Trainable):
         if self._gang is None:
             group = ray.util.get_current_placement_group()
             assert group
-            self._gang = Gang(self._pool, group, range(self._pool.nodes))
+            self._gang = Gang(self._pool, group, range(self._pool.nodes), "validation")
         ((_, outcome),) = self._gang.measure([probe], _SECONDS_PER_RUN, proposal.probe_predicted.step_time_s)
         run = Measurement(setup=self._device.setup, probe=probe, outcome=outcome, proposal=proposal)
         if isinstance(outcome, TrainingReport):

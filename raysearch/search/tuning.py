@@ -1,28 +1,35 @@
 """Runs the searcher's trials under Ray Tune."""
 
 import logging
+import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from ray import tune
+from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
+from ray.util.placement_group import PlacementGroup
 
-from raysearch.cluster.pool import Pool, check_wait
+from raysearch.cluster.pool import Pool, check_wait, request
 from raysearch.cluster.start import environment
+from raysearch.errors import NoDevicesError
 from raysearch.journal.messages import Ready
-from raysearch.journal.records import Failure, Measurement, TrainingProbe, TrainingReport
-from raysearch.journal.store import Journal, log_path
-from raysearch.report.progress import Progress
+from raysearch.journal.records import Failure, Measurement, TrainingProbe
+from raysearch.search.dispatch import Dispatcher
 from raysearch.search.guide import Guide
+from raysearch.search.ledger import Ledger
 from raysearch.search.searcher import ModelGuidedSearcher
 from raysearch.search.trial import LayoutTrial, Order
 
 _MOST_REFINING_TRIALS = 10
 # A refining trial's share of the progress bar, beside 1 for a real run.
 _REFINING_EFFORT = 0.03
+# A trial also waits while its actor starts, which takes this long on a slow file system.
+_ACTOR_START_S = 60
 _TUNE_VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -33,43 +40,70 @@ _TUNE_VARIABLES = {
 }
 
 
-class _Watch(tune.Callback):
-    """Ends the wait for devices that never come, and records trials whose own actor died."""
+class _Devices(tune.PlacementGroupFactory):
+    """A trial declares all its devices at once, as a placement group nested in one could wait for ever."""
 
-    def __init__(self, pool: Pool, device: Ready, journal: Journal, progress: Progress) -> None:
-        self._pool, self._device, self._journal, self._progress = pool, device, journal, progress
-        self._last_running = time.monotonic()
+    def __init__(self, pool: Pool) -> None:
+        super().__init__([{}, *pool.bundles], "STRICT_SPREAD", name=str(pool.avoided))
+        self._pool = pool
+
+    def to_placement_group(self) -> PlacementGroup:
+        return request(self._pool, "validation")
+
+
+class ValidationTrial(LayoutTrial):
+    """A trial that only refines holds no device, so that the cluster can shrink."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        if config["order"].really_run:
+            return _Devices(config["pool"])
+        return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
+
+    def setup(self, config: dict[str, Any], **shared: Any) -> None:  # type: ignore[override]
+        super().setup(config, pool=config["pool"], **shared)
+
+    def __repr__(self) -> str:
+        return f"raysearch trials that {'run' if self.config['order'].really_run else 'refine'} layouts"
+
+
+class _Watch(tune.Callback):
+    """Ends the wait for devices that never come, counts their time, and records trials whose actor died."""
+
+    def __init__(self, device: Ready, ledger: Ledger) -> None:
+        self._device, self._ledger, self._held = device, ledger, ExitStack()
+        self._last_running = self._last_checked = time.monotonic()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
+    def close(self) -> None:
+        self._held.close()
+
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        if not trials or trials[-1].status != Trial.PENDING:
-            self._last_running = time.monotonic()
-        elif (waited_s := time.monotonic() - self._last_running) > 60:
-            check_wait(self._pool, waited_s)
+        now = time.monotonic()
+        if not trials or trials[-1].status != Trial.PENDING or not trials[-1].config["order"].really_run:
+            self._last_running = now
+        elif now - self._last_checked > 1:
+            self._last_checked = now
+            pool = trials[-1].config["pool"]
+            check_wait(pool, now - self._last_running, _ACTOR_START_S * (pool.up() >= pool.nodes))
+
+    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self._held.close()
+        if trial.config["order"].really_run:
+            self._held.enter_context(self._ledger.meter.holding(trial.config["pool"].devices))
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        order, log = trial.config["order"], str(trial.get_error() or "")
+        order, error = trial.config["order"], trial.get_pickled_error()
+        log = str(error or trial.get_error() or "")
         probe = TrainingProbe(
-            workload=order.job.workload, layout=order.layout, devices_per_node=self._pool.per_node
+            workload=order.job.workload, layout=order.layout, devices_per_node=trial.config["pool"].per_node
         )
-        cause = f"the trial's actor failed: {log.strip().rpartition(chr(10))[2]}"
-        failure = Failure(status="error", cause=cause, log=log)
-        record(
-            Measurement(setup=self._device.setup, probe=probe, outcome=failure), self._journal, self._progress
-        )
-
-
-def record(run: Measurement, journal: Journal, progress: Progress) -> None:
-    journal.append(run)
-    outcome, layout = run.outcome, run.proposal.layout if run.proposal else run.probe
-    if isinstance(outcome, Failure):
-        log = log_path(journal.work_dir, run)
-        progress.say(f"{layout} failed ({outcome.status}): {outcome.cause}. Log: {log}")
-    elif isinstance(outcome, TrainingReport) and run.proposal:
-        predicted_s = run.proposal.probe_predicted.step_time_s
-        progress.say(f"{layout}: predicted {predicted_s:.3g} s, measured {outcome.step_time_s:.3g} s")
+        died = not isinstance(error, RayTaskError)
+        cause = "the trial's actor died, or its node did" if died else log.strip().rpartition("\n")[2]
+        failure = Failure(status="error", fault="node_lost" if died else "other", cause=cause, log=log)
+        self._ledger.record(Measurement(setup=self._device.setup, probe=probe, outcome=failure), died)
 
 
 @contextmanager
@@ -84,39 +118,71 @@ def _quiet_tune() -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextmanager
+def _scratch_directory() -> Iterator[str]:
+    """Tune also needs a current directory, and Ray may delete a job's when a node on its machine goes."""
+    before = os.open(".", os.O_RDONLY)
+    with tempfile.TemporaryDirectory(prefix="raysearch-tune-") as folder:
+        os.chdir(folder)
+        try:
+            yield folder
+        finally:
+            os.fchdir(before)
+            os.close(before)
+
+
 def search(
-    guide: Guide, validate: int, top: int, pool: Pool, device: Ready, journal: Journal, progress: Progress
+    guide: Guide, validate: int, top: int, pool: Pool, device: Ready, ledger: Ledger
 ) -> ModelGuidedSearcher:
     """Really run up to `validate` candidates, earlier runs included, and refine the best `top`."""
     runs_left, shortlist = max(validate - len(guide.runs), 0), min(top, _MOST_REFINING_TRIALS)
-    # A trial declares all its devices at once, as a placement group nested in one could wait for ever.
-    bundles = [{}, *pool.bundles] if runs_left else [{"CPU": 0.01}]
     with (
-        progress.phase("searching", runs_left + _REFINING_EFFORT * shortlist) as advance,
-        tempfile.TemporaryDirectory(prefix="raysearch-tune-") as storage,
+        ledger.progress.phase("searching", runs_left + _REFINING_EFFORT * shortlist) as advance,
         _quiet_tune(),
     ):
 
         def finished(order: Order, run: Measurement | None, crashed: bool) -> None:
             if run:
-                record(run, journal, progress)
-            elif order.really_run and not crashed:
-                progress.say(f"{order.layout} was not run: a device here cannot hold even one of its ranks")
+                ledger.record(run)
+            elif order.really_run:
+                usual = "its actor failed" if crashed else "a device here cannot hold even one of its ranks"
+                why = dispatcher.not_run.setdefault(order.layout, usual)
+                ledger.progress.say(f"{order.layout} was not run: {why}")
             advance(1 if order.really_run else _REFINING_EFFORT, repr(order))
 
         searcher = ModelGuidedSearcher(guide, validate, shortlist, finished)
-        tune.run(
-            tune.with_parameters(LayoutTrial, pool=pool, device=device),
-            name="raysearch",
-            search_alg=searcher,
-            num_samples=-1,
-            resources_per_trial=tune.PlacementGroupFactory(bundles, "STRICT_SPREAD"),
-            reuse_actors=True,
-            trial_name_creator=lambda trial: repr(trial.config["order"]),
-            trial_dirname_creator=lambda trial: trial.trial_id,
-            callbacks=[_Watch(pool, device, journal, progress)],
-            storage_path=storage,
-            raise_on_failed_trial=False,
-            verbose=0,
-        )
+        dispatcher = Dispatcher(searcher, pool, ledger)
+        while why := _tune(dispatcher, device, ledger):
+            ledger.progress.say(why)
+            dispatcher.devices_did_not_come(why)
+    reasons = Counter(dispatcher.not_run.values())
+    searcher.notes += tuple(f"{count} candidate(s) were not run: {why}" for why, count in reasons.items())
     return searcher
+
+
+def _tune(dispatcher: Dispatcher, device: Ready, ledger: Ledger) -> str | None:
+    """Until the search ends, or a trial's devices do not come. Then it returns what is missing."""
+    with (
+        _scratch_directory() as storage,
+        closing(_Watch(device, ledger)) as watch,
+    ):
+        trainable = tune.with_parameters(ValidationTrial, device=device)
+        # The dashboard shows this name, which would be that of Tune's wrapper.
+        trainable.__qualname__ = ValidationTrial.__name__
+        try:
+            tune.run(
+                trainable,
+                name="raysearch",
+                search_alg=dispatcher,
+                num_samples=-1,
+                reuse_actors=True,
+                trial_name_creator=lambda trial: repr(trial.config["order"]),
+                trial_dirname_creator=lambda trial: trial.trial_id,
+                callbacks=[watch],
+                storage_path=storage,
+                raise_on_failed_trial=False,
+                verbose=0,
+            )
+        except NoDevicesError as error:
+            return str(error)
+    return None

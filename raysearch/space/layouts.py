@@ -105,7 +105,7 @@ class Layouts:
 
     @property
     def expert_dp(self) -> Ints:
-        return np.floor_divide(self.tp * self.cp * self.dp, self.expert_tp * self.ep, dtype=np.int64)
+        return np.asarray(self.tp * self.cp * self.dp // (self.expert_tp * self.ep), np.int64)
 
 
 def padded_vocab_size(model: Model, tp: Any) -> Any:

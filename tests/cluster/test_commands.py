@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 from raysearch.cluster.command import Command
 from raysearch.cluster.gang import Gang
 from raysearch.cluster.pool import find_pool, reserve
+from tests.users import wait_until
 
 PRELUDE = """
 import os, subprocess, sys, time
@@ -65,7 +68,7 @@ print("printed", rank)
 @pytest.mark.parametrize(
     ("code", "fault", "cause"),
     [
-        ("rank == 3 and sys.exit('it broke')", "other", "rank 3: the process exited with 1"),
+        ("rank == 3 and sys.exit('it broke')", "other", "rank 3: the process exited with 1: it broke"),
         ("rank == 1 and os.kill(os.getpid(), 9)", "killed", "rank 1: the process was killed by signal 9"),
         ("rank == 2 and os.abort()", "other", "rank 2: the process was killed by signal 6"),
         ("", "stall", "no progress for 5 s"),
@@ -75,6 +78,39 @@ def test_one_rank_failing_or_all_falling_silent_ends_them_all(gang, code, fault,
     ended = gang.execute(python(f"say(os.getpid())\n{code}\ntime.sleep(600)"), 5)
     assert ended.failure.fault == fault and cause in ended.failure.cause
     assert gone([int(line) for rank in ended.ranks for line in rank.lines])
+
+
+def test_a_port_that_another_program_takes_is_a_fault_worth_retrying(gang, tmp_path):
+    code = f"""
+import socket
+if rank == 0:
+    open("{tmp_path}/port", "w").write(os.environ["MASTER_PORT"])
+    while not os.path.exists("{tmp_path}/taken"): time.sleep(0.05)
+    socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+time.sleep(600)
+"""
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(gang.execute, python(code), 120)
+        port = wait_until(lambda: (tmp_path / "port").exists() and (tmp_path / "port").read_text())
+        with socket.create_server(("127.0.0.1", int(port))):
+            (tmp_path / "taken").touch()
+            failure = running.result().failure
+    assert failure.fault == "port_clash" and failure.attempts == 3 and "already in use" in failure.cause
+
+
+def test_nothing_can_take_the_port_of_the_built_in_ranks(gang):
+    code = "import socket; socket.create_server((os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])))"
+    assert (
+        gang.execute(python(f"if rank == 0: time.sleep(600)\n{code}", inherits_store=True), 120).failure.fault
+        == "port_clash"
+    )
+
+
+def test_no_secret_of_a_command_reaches_its_failure(gang):
+    failure = gang.execute(
+        python("sys.exit(os.environ['HF_TOKEN'])", variables={"HF_TOKEN": "hf_abc123"}), 120
+    ).failure
+    assert "hf_abc123" not in failure.model_dump_json() and "<HF_TOKEN>" in failure.log
 
 
 def test_a_command_that_does_not_exist_is_named(gang):

@@ -62,3 +62,17 @@ def test_a_file_that_is_not_ours_is_refused_and_left_alone(tmp_path, text, messa
     with pytest.raises(InputError, match=message), open_journal(tmp_path):
         pass
     assert (tmp_path / "journal.jsonl").read_text() == text
+
+
+def test_a_newer_result_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "result.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match=r"result\.json has format 2 .* Upgrade"), open_journal(tmp_path):
+        pass
+    assert (tmp_path / "result.json").read_text() == '{"format": 2}'
+
+
+def test_zeros_after_a_power_cut_lose_nothing(tmp_path):
+    (tmp_path / "journal.jsonl").write_bytes(measurement(1).model_dump_json().encode() + b"\n" + bytes(100))
+    with open_journal(tmp_path) as journal:
+        journal.append(measurement(2))
+    assert read_journal(tmp_path / "journal.jsonl") == [measurement(1), measurement(2)]
