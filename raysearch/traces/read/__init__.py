@@ -1,0 +1,1 @@
+"""Readers of each format. All of them fill in a `Trace`."""
