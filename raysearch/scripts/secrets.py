@@ -1,12 +1,19 @@
 """Keeps the secrets of an environment or a command line out of what is written down."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+
+from raysearch.scripts.arguments import Arguments
 
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|apikey|webhook|cookie|private"
     r"|token$|key$|(?:^|[-_])(?:key|token|pass|pwd|pat|auth|ak|sk|dsn)(?:$|[-_])",
     re.IGNORECASE,
+)
+# Flags and variables of training that merely sound like secrets.
+_HARMLESS = re.compile(
+    r"(?i)(pad|eod|eos|bos|unk|mask|prefix|middle|suffix|image|moe|per|json|query|num|linear)[-_](token|key)"
+    r"|(?<!access_)(token|key)[-_](id|dispatcher|permute|drop|len|count|head|value|layer)|^PWD$|_SOCK$"
 )
 _SETTING = re.compile(r"true|false|none|null|disabled?|enabled?|offline|online|[-+\d.,]{1,7}", re.IGNORECASE)
 _PASSWORD_IN_ADDRESS = re.compile(r"(?<=://)[^/\s@]+(?=@)")
@@ -21,19 +28,24 @@ _SHORTEST = 4
 
 def is_secret(name: str, value: str) -> bool:
     """Whether the name says so."""
-    if name == "PWD" or name.endswith("_SOCK") or len(value) < _SHORTEST or _SETTING.fullmatch(value):
+    if _HARMLESS.search(name) or len(value) < _SHORTEST or _SETTING.fullmatch(value):
         return False
     return bool(_SECRET_NAME.search(name) or _PASSWORD_IN_ADDRESS.search(value))
 
 
-def secret_arguments(args: Sequence[str]) -> list[tuple[str, str]]:
-    """Flags such as --hf-token, with their values."""
-    pairs = []
-    for word, following in zip(args, [*args[1:], ""], strict=False):
-        name, equals, value = word.partition("=")
-        if word.startswith("--") and (equals or not following.startswith("--")):
-            pairs.append((name.lstrip("-"), value if equals else following))
-    return [pair for pair in pairs if is_secret(*pair)]
+def secret_arguments(args: Arguments) -> dict[str, str]:
+    """The values of flags such as --hf-token, by a variable named after each."""
+    values = {flag: args.get(flag) or "" for flag in args if not args.unknown_in(flag)}
+    return {
+        re.sub(r"\W", "_", flag).upper(): value for flag, value in values.items() if is_secret(flag, value)
+    }
+
+
+def masked(text: str, secrets: Mapping[str, str]) -> str:
+    """With ${NAME} in place of each of these secrets."""
+    names = {value: name for name, value in reversed(list(secrets.items())) if len(value) >= _SHORTEST}
+    values = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(values, lambda match: f"${{{names[match[0]]}}}", text) if names else text
 
 
 class Secrets:

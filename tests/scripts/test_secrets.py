@@ -1,3 +1,4 @@
+from raysearch.scripts.arguments import Arguments
 from raysearch.scripts.secrets import Secrets, secret_arguments
 
 
@@ -23,5 +24,6 @@ def test_secrets_are_hidden_and_settings_are_not():
 
 
 def test_secret_flags_are_found_in_both_spellings():
-    args = ["--hf-token", "hf_abc", "--api_key=k-123", "--tokenizer-type", "Null", "--use-key", "--bf16"]
-    assert secret_arguments(args) == [("hf-token", "hf_abc"), ("api_key", "k-123")]
+    args = ["--hf-token", "hf_abc", "--api_key=k-123", "--tokenizer-type", "Null", "--use-key"]
+    args += ["--moe-token-dispatcher-type", "alltoall", "--json-key", "content"]
+    assert secret_arguments(Arguments(args)) == {"HF_TOKEN": "hf_abc", "API_KEY": "k-123"}

@@ -1,0 +1,93 @@
+"""Keeps a trial from the user's files even where their code, and not a flag, names them."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .imports import Imports
+
+_CHECKPOINTING = (
+    "megatron.training.checkpointing",
+    "megatron.checkpointing",
+    "mindspeed_llm.training.checkpointing",
+)
+# Each names a file that a library writes to, or makes it report somewhere.
+_WRITING_VARIABLES = (
+    "NCCL_DEBUG_FILE",
+    "NCCL_TOPO_DUMP_FILE",
+    "NCCL_GRAPH_DUMP_FILE",
+    "PROF_CONFIG_PATH",
+    "TORCH_FR_DUMP_TEMP_FILE",
+    "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
+    "TORCH_HCCL_DEBUG_INFO_TEMP_FILE",
+    "TORCH_LOGS_OUT",
+    "TORCH_TRACE",
+    "TORCHELASTIC_ERROR_FILE",
+)
+
+
+def guard(imports: Imports, scratch: Path) -> None:
+    for name in _WRITING_VARIABLES:
+        os.environ.pop(name, None)
+    os.environ.update(
+        WANDB_MODE="disabled",
+        WANDB_DIR=str(scratch),
+        SWANLAB_MODE="disabled",
+        ASCEND_WORK_PATH=str(scratch),
+        ASCEND_PROCESS_LOG_PATH=str(scratch),
+    )
+    for name in _CHECKPOINTING:
+        imports.after(name, _never_save)
+    for name in ("torch.utils.tensorboard", "tensorboardX"):
+        imports.after(name, functools.partial(_write_to, scratch / "tensorboard"))
+
+
+def _never_save(checkpointing: Any) -> None:
+    if hasattr(checkpointing, "save_checkpoint"):
+        checkpointing.save_checkpoint = functools.wraps(checkpointing.save_checkpoint)(lambda *_, **__: None)
+
+
+def _write_to(folder: Path, tensorboard: Any) -> None:
+    start = tensorboard.SummaryWriter.__init__
+
+    def start_in_scratch(writer: object, *_: object, **__: object) -> None:
+        start(writer, str(folder))
+
+    tensorboard.SummaryWriter.__init__ = start_in_scratch
+
+
+def own_build_folder() -> Path:
+    """Where torch builds extensions, once for each node and Python.
+
+    A build that is killed leaves a lock on which every later one waits for ever. So trials keep out of the
+    user's folder, and clear the locks in this one whenever no other trial is using it.
+    """
+    python = hashlib.sha256(f"{sys.prefix} {sys.version}".encode()).hexdigest()[:12]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "raysearch" / f"extensions-{python}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Held until this process ends.
+        in_use = os.open(folder / "in-use", os.O_CREAT | os.O_RDWR, 0o600)
+        _clear_locks(folder, in_use)
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+    except OSError:
+        folder = Path(os.environ.get("RAYSEARCH_SCRATCH") or tempfile.mkdtemp()) / "extensions"
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
+    return folder
+
+
+def _clear_locks(folder: Path, in_use: int) -> None:
+    try:
+        fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return
+    for lock in folder.glob("*/lock"):
+        lock.unlink()

@@ -1,0 +1,32 @@
+"""A digest of the training code and its libraries, taken without importing any of them."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+_LIBRARIES = re.compile(r"(?i)torch|megatron|mindspeed|transformer.engine|apex|flash.attn|deepspeed|nccl")
+_PACKAGES = ("megatron", "mindspeed", "mindspeed_llm", "mindspeed_mm")
+
+
+def identity(words: Sequence[str]) -> str:
+    """`words` are Python's own arguments."""
+    entry = Path(words[0])
+    if words[0] != "-m" and not entry.is_file():
+        sys.exit(f"raysearch: there is no {entry} in {Path.cwd()} on this node")
+    sys.path[0] = str(Path.cwd() if words[0] == "-m" else entry.resolve().parent)
+    files = sorted(Path(sys.path[0]).glob("*.py"))
+    for name in (*_PACKAGES, *(words[1].split(".")[:1] if words[0] == "-m" else ())):
+        spec = find_spec(name)
+        for folder in (spec and spec.submodule_search_locations) or ():
+            files += sorted(Path(folder).rglob("*.py"))
+    names = ((each.metadata["Name"] or "", each.version) for each in metadata.distributions())
+    digest = hashlib.sha256(repr((sys.version, sorted(n for n in names if _LIBRARIES.search(n[0])))).encode())
+    for file in filter(Path.is_file, files):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,55 @@
+"""Acts when the user's code imports a module, so that the order of its imports stays its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+class Imports:
+    """A finder that finds nothing of its own."""
+
+    def __init__(self, on_any: Callable[[], None] = lambda: None) -> None:
+        self._on_any = on_any
+        self._before: dict[str, list[Callable[[], None]]] = {}
+        self._after: dict[str, list[Callable[[Any], None]]] = {}
+        sys.meta_path.insert(0, self)
+
+    def before(self, name: str, action: Callable[[], None]) -> None:
+        """The action must not import that module itself."""
+        if name in sys.modules:
+            action()
+        else:
+            self._before.setdefault(name, []).append(action)
+
+    def after(self, name: str, action: Callable[[Any], None]) -> None:
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            self._after.setdefault(name, []).append(action)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        self._on_any()
+        if name not in self._before and name not in self._after:
+            return None
+        later = [
+            finder
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]
+            if hasattr(finder, "find_spec")
+        ]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            for first in self._before.pop(module.__name__, []):
+                first()
+            execute(module)
+            for then in self._after.pop(module.__name__, []):
+                then(module)
+
+        setattr(spec.loader, "exec_module", exec_module)  # noqa: B010
+        return spec

@@ -1,0 +1,123 @@
+"""A launch script that would do harm, tuned end to end through its own entry point on two CPU devices."""
+
+import gzip
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from raysearch.journal.store import read_journal
+from tests.users import free_port, new_user
+
+SCRIPT = """#!/bin/bash
+export WANDB_API_KEY=k-0123456789abcdef REFUSE_RECOMPUTE=1
+GPUS=2 TP=2
+CKPT="$PWD/my checkpoints"
+rm -rf "$CKPT"
+touch ran
+ARGS=(--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32
+      --vocab-size 512 --transformer-impl local --tensor-model-parallel-size $TP --micro-batch-size 1
+      --global-batch-size $((8 * GPUS / TP)) --train-iters 3)
+torchrun --nproc_per_node $GPUS --master_port 6000 pretrain.py "${ARGS[@]}" \\
+    --save "$CKPT" --load "$CKPT" --tensorboard-dir "board'; touch quoted; '" | tee train.log
+"""
+SECRETS = (b"k-0123456789abcdef", b"from-set-up-0123")
+FIX = ("--fix", "pp=1", "--fix", "recompute=none", "--fix", "zero=0", "--fix", "mbs=4")
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture(scope="module")
+def user():
+    with new_user() as user:
+        user.env["PYTHONDONTWRITEBYTECODE"] = "1"
+        code = user.folder / "code"
+        (code / "my checkpoints").mkdir(parents=True)
+        (code / "my checkpoints" / "weights").write_text("precious")
+        (code / "train.log").write_text("a week of training")
+        shutil.copy(Path(__file__).parent / "fixtures" / "pretrain.py", code)
+        (code / "tiny.sh").write_text(SCRIPT.replace("#!/bin/bash", "#!/bin/bash\ncd $(dirname $0)"))
+        (user.folder / "token").write_bytes(SECRETS[1])
+        job = (
+            f"script: code/tiny.sh\nsetup: export SET_UP_TOKEN=$(cat {user.folder}/token)\nprofile_ranks: 1\n"
+        )
+        (user.folder / "tiny.yaml").write_text(job)
+        user.before = snapshot(code)
+        yield user
+
+
+@pytest.fixture(scope="module")
+def tuned(user):
+    return user.run("tiny.yaml", *FIX, "--validate", 2, "--json")[0]
+
+
+def test_a_dry_run_shows_the_commands_and_starts_nothing(user):
+    rehearsal, _ = user.run("code/tiny.sh", "--dry-run", "--json")
+    baseline = next(probe for probe in rehearsal["probes"] if probe["kind"] == "trial")
+    assert "pretrain.py --num-layers 4" in baseline["command"] and "--exit-interval" in baseline["command"]
+    assert "--save" not in json.dumps(rehearsal) and rehearsal["device_hours"] > 0
+    assert {probe["kind"] for probe in rehearsal["probes"]} == {"operator", "collective", "crop", "trial"}
+    assert sorted(path.name for path in user.folder.iterdir()) == ["code", "tiny.yaml", "token"]
+
+
+def test_the_baseline_runs_first_and_nothing_of_the_users_is_touched(user, tuned):
+    assert snapshot(user.folder / "code") == user.before
+    runs = [m for m in user.journal() if m.probe.kind == "training"]
+    trials = [m for m in runs if m.proposal]
+    assert (
+        all(m.probe.program and m.outcome.kind == "training" for m in runs) and len(runs) > len(trials) == 2
+    )
+    assert trials[0].probe.layout.tp == 2 and {m.probe.workload.global_batch_size for m in trials} == {8}
+    winner, baseline = tuned["candidates"][0], tuned["baseline"]
+    measured = [each["measured"] for each in (winner, baseline["candidate"])]
+    assert baseline["speedup"] == pytest.approx(measured[1]["step_time_s"] / measured[0]["step_time_s"])
+    for each in measured:
+        assert each["loss"] == pytest.approx(6.24, abs=0.1) and min(each["peak_allocated_gib_by_rank"]) > 0
+    assert winner["predicted"]["peak_allocated_gib"] == pytest.approx(
+        measured[0]["peak_allocated_gib"], rel=0.15
+    )
+    assert (
+        "--micro-batch-size 4" in tuned["script"]["added"]
+        and "--micro-batch-size 1" in tuned["script"]["removed"]
+    )
+
+
+def test_chosen_ranks_are_profiled_and_those_steps_are_not_ranked(user, tuned):
+    trial = next(m for m in user.journal() if m.proposal)
+    (trace,) = (Path(tuned["work_dir"]) / "traces" / trial.key).iterdir()
+    assert trace.name == "rank-1.json.gz" and b"aten::" in gzip.decompress(trace.read_bytes())
+    assert len(trial.outcome.step_times_s) == len(trial.outcome.losses) - 2 - 2
+
+
+def test_a_failure_is_recorded_with_its_command_and_no_secret(user, tuned):
+    fix = [word.replace("=none", "=selective") for word in FIX]
+    result, err = user.run("tiny.yaml", *fix, "--fix", "tp=1", "--validate", 2, "--json", status=1)
+    failed = result["candidates"][-1]["measured"]
+    assert (
+        failed["cause"].endswith("the tracker refused <WANDB_API_KEY> and <SET_UP_TOKEN>")
+        and failed["fault"] == "other"
+    )
+    assert "pretrain.py --num-layers 4" in Path(failed["log"]).read_text()
+    written = [err.encode(), *filter(None, snapshot(Path(tuned["work_dir"])).values())]
+    assert not any(secret in text for secret in SECRETS for text in written)
+    settled = [m.probe for m in read_journal(Path(tuned["work_dir"]) / "journal.jsonl") if m.settled]
+    assert len(set(settled)) == len(settled)
+
+
+def test_best_sh_trains_with_the_users_own_saving_restored(user, tuned):
+    best = Path(tuned["work_dir"]) / "best.sh"
+    env = user.env | {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([best], env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "iteration 3/3" in done.stdout and "size: 8" in done.stdout, done.stderr
+    code = user.folder / "code"
+    assert {path.name for path in (code / "my checkpoints").iterdir()} == {
+        "weights",
+        "was-loaded",
+        "rank-0",
+        "rank-1",
+    }
+    assert (code / "board'; touch quoted; '" / "rank-0").exists() and not (code / "quoted").exists()
