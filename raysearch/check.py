@@ -1,0 +1,81 @@
+"""`raysearch check`: whether this cluster's devices compute correctly and at full speed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from raysearch.checks.cases import job_cases
+from raysearch.checks.files import read_report, remove_old_tensors, report_files
+from raysearch.checks.user_cases import named_apart, read_cases
+from raysearch.cluster.pool import Pool, find_pool
+from raysearch.cluster.start import ray_session
+from raysearch.cost.estimator import Estimator
+from raysearch.errors import InputError
+from raysearch.inputs.jobs import detected_hardware, job_to_run
+from raysearch.inputs.request import Request
+from raysearch.inputs.work_dir import lasting_work_dir
+from raysearch.job.presets import PRESETS
+from raysearch.journal.checks import Case, CheckReport
+from raysearch.journal.messages import Ready
+from raysearch.journal.store import open_journal
+from raysearch.report.progress import Progress
+from raysearch.search.checking import Examination
+from raysearch.search.checkup import checkup_on, pools_of_every_node
+from raysearch.search.probes import choose_probes
+from raysearch.search.trainer import warm_ranks
+from raysearch.space.legal import require_space
+
+
+def check(
+    request: Request,
+    progress: Progress,
+    case_files: Sequence[Path] = (),
+    earlier_dir: Path | None = None,
+    seed: int = 0,
+    with_job: bool = True,
+) -> CheckReport:
+    """Without `with_job` only the files' cases run."""
+    _check_before_starting(request, case_files)
+    earlier = read_report(earlier_dir).cases if earlier_dir else ()
+    # The journal's lock keeps a second run out of the work directory.
+    with (
+        open_journal(lasting_work_dir(request.work_dir, request.name)) as journal,
+        ray_session() as which_ray,
+    ):
+        examination = Examination(journal.work_dir, quick=False, seed=seed, earlier=earlier)
+        kind = request.hardware.device if request.hardware else None
+        found = find_pool(kind, request.stall_timeout_s, request.resource)
+        pools = pools_of_every_node(found, request.devices_per_node)
+        progress.say(f"Starting ranks on {' and '.join(map(str, pools))} of {which_ray}")
+        with checkup_on(pools, warm_ranks(request)) as checkup:
+            device = checkup.start(examination)
+            dtype = request.dtype or ("fp32" if device.setup.device == "cpu" else "bf16")
+            of_job = cases_of_job(request, pools[0], device) if with_job else []
+            cases = named_apart([*of_job, *read_cases(case_files, dtype)])
+            checkup.run(examination, cases, progress)
+        report = examination.report()
+        with suppress(InputError):
+            in_use = {case.tensors.path for case in cases if case.tensors}
+            remove_old_tensors(report, read_report(journal.work_dir), in_use)
+        report = report.replace(work_dir=journal.shown(str(journal.work_dir)))
+        journal.store(report_files(report))
+        return report
+
+
+def cases_of_job(request: Request, pool: Pool, device: Ready) -> list[Case]:
+    """Those of the probes that `run` would choose."""
+    devices = request.devices[0] if request.devices else pool.devices
+    hardware, _ = detected_hardware(device, min(pool.per_node, devices) if pool.devices >= devices else None)
+    job, _ = job_to_run(request, request.hardware or hardware, devices)
+    prior = Estimator(job.hardware, job.workload.dtype)
+    probes = choose_probes(prior, require_space(job), pool.trimmed(devices, None), device.memory_gib)
+    return job_cases(probes.operators, probes.collectives, job.workload, job.hardware)
+
+
+def _check_before_starting(request: Request, case_files: Sequence[Path]) -> None:
+    if len(request.devices) > 1:
+        raise InputError("`check` takes one device count")
+    job, _ = job_to_run(request, request.hardware or PRESETS["cpu"], (*request.devices, 1)[0])
+    if request.devices:
+        require_space(job)
+    read_cases(case_files, job.workload.dtype)
