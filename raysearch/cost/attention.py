@@ -87,6 +87,21 @@ def _compress(p: Parts, width: int, normed: int, saves_input: bool) -> None:
     p.norm(p.own_tokens, normed)
 
 
+def _spans(p: Parts, heads: Num, width: int) -> list[Op]:
+    """An encoder's attention: whole windows in one call, and what is left of a tile in another."""
+    if not p.span:
+        return []
+    windows, rest = divmod(p.workload.seq_length, p.span)
+    shapes = ((windows, p.span), (1, rest))
+    return [
+        Op("full_attention", (p.x.micro_batch_size * n, heads, size, width)) for n, size in shapes if n * size
+    ]
+
+
+def _joins_spans(p: Parts) -> bool:
+    return bool(p.span and p.workload.seq_length > p.span and p.workload.seq_length % p.span)
+
+
 def _core(p: Parts, heads: Num, kv_heads: Num, width: int, value_width: int) -> None:
     """Attention proper, with context parallelism and selective recompute, then the output projection."""
     block, x, sequence = p.block, p.x, p.workload.seq_length
@@ -103,9 +118,11 @@ def _core(p: Parts, heads: Num, kv_heads: Num, width: int, value_width: int) -> 
     keys = np.where(pieces, (sequence + queries) / 2, sequence)
     calls, split = np.where(pieces, 2, 1), np.where(ulysses, cp, 1)
     mean_width = (width + kernel_value_width) / 2
+    if p.span:
+        keys = np.minimum(p.span, keys)
     if p.stack.flash_attention:
         shape = (batch, heads / split, kv_heads / split, queries, keys, mean_width)
-        block.ops.append(Op("attention", shape, calls, calls, calls * again))
+        block.ops += _spans(p, heads, width) or [Op("attention", shape, calls, calls, calls * again)]
         kept, temporaries = p.tokens * heads * 4, 2 * query + keys_values * np.where(gathers, 3 * cp, 1)
     else:
         matrices = batch * heads / split
@@ -134,6 +151,7 @@ def _core(p: Parts, heads: Num, kv_heads: Num, width: int, value_width: int) -> 
     kept = kept + gathers * cp * keys_values + ulysses * (query + keys_values)
     # The kernel's own output is kept too, unless it is the very tensor that the next layer keeps.
     copied = (cp > 1) & ~ring | (kernel_value_width != value_width)
+    copied |= not p.trained or _joins_spans(p)
     kept = kept + output * (copied & p.stack.flash_attention)
     block.save(kept * ~again)
     block.borrow(temporaries + output + (kept + output * ~copied) * again + p.hidden_bytes)

@@ -64,6 +64,13 @@ class Block:
     """The buffer for sequence-parallel gathers, which all blocks share and which is kept for good."""
     placeholder_bytes: Num = 0
     """Stand-in gradients that fused kernels keep for good, shared by all blocks of this kind."""
+    forward_bytes: Num = 0
+    """The most that is alive at once in a forward pass that keeps nothing."""
+
+    def drop_backward(self) -> None:
+        self.ops = [op._replace(backward=0, late=0) for op in self.ops if np.any(op.forward)]
+        self.collectives = [call._replace(backward=0) for call in self.collectives]
+        self.saved_bytes, self.routed_bytes, self.peak_bytes = 0, 0, self.forward_bytes
 
     def save(self, size_bytes: Num, routed: bool = False) -> None:
         self.saved_bytes = self.saved_bytes + size_bytes

@@ -2,13 +2,18 @@
 
 import math
 
+import numpy as np
+
+from raysearch.cost.balance import climbed, levelled
 from raysearch.cost.estimator import Estimator
+from raysearch.cost.survey import least
 from raysearch.errors import NothingFitsError
 from raysearch.job import GIB, Job, Layout
-from raysearch.space.layouts import FULL
+from raysearch.space.layouts import FULL, Layouts
 from raysearch.space.legal import Space, divisors
 
 _MOST_DEVICES = 2**17
+_SPLITS_TO_MEND = 20
 
 
 def leanest(estimator: Estimator, job: Job) -> tuple[Layout | None, float]:
@@ -23,6 +28,12 @@ def leanest(estimator: Estimator, job: Job) -> tuple[Layout | None, float]:
     layouts = Space(job.replace(fix=lean | job.fix)).layouts()
     if not len(layouts):
         return None, math.inf
+    if job.workload.model.vision:
+        layouts = levelled(estimator, job.workload, layouts)
+        rows = np.unique(
+            [least(row, _SPLITS_TO_MEND) for row in estimator.memory_bounds(job.workload, layouts)]
+        )
+        layouts = Layouts.joined([layouts.take(rows), climbed(estimator, job.workload, layouts.take(rows))])
     peaks = estimator.peak_high_bytes(job.workload, layouts)
     return layouts[int(peaks.argmin())], float(peaks.min())
 

@@ -8,17 +8,18 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from raysearch.cost.block import Block
+from raysearch.cost.boundaries import BOUNDARY_DIMENSIONS, boundaries
 from raysearch.cost.stages import EMBEDDING, HEAD, Stages
 from raysearch.cost.terms import LOSS, Floats
 from raysearch.cost.timing import Timing
-from raysearch.cost.work import BLOCK_DIMENSIONS, describe, stage_boundary, step_end, vocab_part
+from raysearch.cost.work import BLOCK_DIMENSIONS, describe, step_end, vocab_part
 from raysearch.job import Workload
-from raysearch.space.layouts import Ints, Layouts
+from raysearch.job.submodels import submodels
+from raysearch.space.layouts import LISTS, Ints, Layouts
 
-_BOUNDARY_DIMENSIONS = ("tp", "cp", "pp", "dp", "micro_batch_size", "sequence_parallel", "interleaved")
 _STEP_END_DIMENSIONS = (
     *("tp", "cp", "ep", "etp", "dp", "pp", "vpp", "zero_stage", "sequence_parallel"),
-    *("first_stage_layers", "last_stage_layers"),
+    *("first_stage_layers", "last_stage_layers", "encoder_pp", "encoder_tp", "encoder_dp", *LISTS),
 )
 
 
@@ -51,6 +52,7 @@ class Costs:
         rows, self._block_row = layouts.distinct(*BLOCK_DIMENSIONS, "world_size")
         self._distinct = layouts.take(rows)
         self.blocks = describe(workload, self._distinct)
+        self.submodels = submodels(workload)
 
     def per_block(self, name: str) -> Floats:
         """A field of `Block`, shape (blocks, 1, layouts)."""
@@ -59,10 +61,22 @@ class Costs:
             row[:] = getattr(block, name)
         return table.take(self._block_row, 1)[:, None]
 
-    def per_stage(self, name: str) -> Floats:
+    def per_stage(self, name: str, only_trained: bool = False) -> Floats:
         """A field of `Block` summed over each stage, shape (columns, layouts)."""
-        total: Floats = (self.stages.blocks * self.per_block(name)).sum(0)
+        each = self.stages.blocks * self.per_block(name)
+        if only_trained:
+            each = each[[mode == "trained" for sub in self.submodels for mode in sub.modes]]
+        total: Floats = each.sum(0)
         return total
+
+    def levelled(self, values: Floats) -> Floats:
+        """Each layout's largest value of a stage, if it could be shared out evenly by moving layers."""
+        x, repeats = self.layouts, self.stages.repeats
+        own = (values * repeats * (self.stages.index < x.encoder_pp)).sum(0) if x.apart.any() else 0
+        level: Floats = np.maximum(
+            ((values * repeats).sum(0) - own) / x.pp, own / np.maximum(x.encoder_pp, 1)
+        )
+        return level
 
     @cached_property
     def embedding_parameters(self) -> Floats:
@@ -72,16 +86,28 @@ class Costs:
     @cached_property
     def parameters(self) -> Floats:
         """On one rank of each stage, apart from the routed experts'."""
+        return self.per_stage("parameters") + self._embedding_copies
+
+    @cached_property
+    def _embedding_copies(self) -> Floats:
         model, blocks = self.workload.model, self.stages.blocks
         # Multi-token prediction needs the embedding on the last stage, and a tied one is held only once.
         extra = blocks[HEAD] * (1 - blocks[EMBEDDING]) * (model.mtp_layers > 0 and not model.tied_embeddings)
         spared = blocks[HEAD] * blocks[EMBEDDING] * model.tied_embeddings
-        total: Floats = self.per_stage("parameters") + (extra - spared) * self.embedding_parameters
+        total: Floats = (extra - spared) * self.embedding_parameters
         return total
 
     @cached_property
     def expert_parameters(self) -> Floats:
         return self.per_stage("expert_parameters")
+
+    @cached_property
+    def trained_parameters(self) -> tuple[Floats, Floats]:
+        """Those of `parameters` and of `expert_parameters` that are not frozen."""
+        if not (frozen := self.workload.model.frozen):
+            return self.parameters, self.expert_parameters
+        dense, experts = (self.per_stage(name, True) for name in ("parameters", "expert_parameters"))
+        return dense + self._embedding_copies * ("language" not in frozen), experts
 
     @cached_property
     def block_seconds(self) -> Shared:
@@ -93,24 +119,32 @@ class Costs:
         return Shared(table, self._block_row)
 
     @cached_property
-    def _boundary(self) -> tuple[Block, Layouts, Ints]:
-        rows, row = self.layouts.distinct(*_BOUNDARY_DIMENSIONS)
+    def _boundary(self) -> tuple[Sequence[Block], Layouts, Ints]:
+        rows, row = self.layouts.distinct(*BOUNDARY_DIMENSIONS)
         x = self.layouts.take(rows)
-        return stage_boundary(self.workload, x), x, row
+        return boundaries(self.workload, x), x, row
 
     @cached_property
     def boundary_seconds(self) -> Shared:
-        """A table of shape (rows, passes, terms)."""
-        block, x, row = self._boundary
-        return Shared(self._seconds([block], x)[:, 0], row)
+        """A table of shape (rows, kinds, passes, terms)."""
+        blocks, x, row = self._boundary
+        return Shared(self._seconds(blocks, x), row)
+
+    @property
+    def boundary_bytes(self) -> Floats:
+        """What one micro-batch sends across each kind of boundary, shape (kinds, layouts)."""
+        blocks, _, row = self._boundary
+        return np.array([block.buffer_bytes for block in blocks]).take(row, 1)
 
     @cached_property
     def _step_end(self) -> tuple[Sequence[Block], Layouts, Ints]:
         model, blocks = self.workload.model, self.stages.blocks
         rows, row = self.layouts.distinct(*_STEP_END_DIMENSIONS)
         has_copy = (blocks[EMBEDDING] != blocks[HEAD]) & (model.tied_embeddings or model.mtp_layers > 0)
-        sizes = (self.parameters, self.expert_parameters, has_copy * self.embedding_parameters)
-        x = self.layouts.take(np.tile(rows, len(self.stages.index)))
+        has_copy &= "language" not in model.frozen
+        sizes = (*self.trained_parameters, has_copy * self.embedding_parameters)
+        x = self.layouts.widened(0).take(np.tile(rows, len(self.stages.index)))
+        x = x.at_stages(self.stages.index[:, rows].ravel())
         return step_end(self.workload, x, *(size[:, rows].ravel() for size in sizes)), x, row
 
     @cached_property
@@ -122,8 +156,8 @@ class Costs:
 
     def all_work(self) -> list[tuple[Block, Layouts]]:
         """Every block, with the layouts that its arrays run over."""
-        ends, x, _ = self._step_end
-        return [*((b, self._distinct) for b in self.blocks), self._boundary[:2], *((b, x) for b in ends)]
+        groups = ((self.blocks, self._distinct), self._boundary[:2], self._step_end[:2])
+        return [(block, x) for blocks, x in groups for block in blocks]
 
     def _seconds(self, blocks: Sequence[Block], x: Layouts) -> Floats:
         return self.timing.of(blocks, self.workload.dtype, x.world_size, self.devices_per_node)

@@ -14,7 +14,7 @@ from raysearch.cost.memory import memory_parts
 from raysearch.cost.operators import Num
 from raysearch.cost.path import CriticalPath, sharpness
 from raysearch.cost.stages import distinct_stages, every_stage
-from raysearch.cost.terms import HOST, PER_TOKEN, TERMS, Floats, prior_covariance
+from raysearch.cost.terms import HOST, PER_TOKEN, STEP_HOST, TERMS, Floats, prior_covariance
 from raysearch.cost.timing import Timing
 from raysearch.job import GIB, Hardware, Layout, Workload
 from raysearch.journal.records import Estimate, Measurement, TrainingProbe
@@ -23,6 +23,7 @@ from raysearch.space.layouts import Layouts
 # Memory's upper bound is this many standard deviations up: 99% of peaks lie below it.
 _MEMORY_SIGMAS = 2.33
 _ROWS_AT_ONCE = 50_000
+_LISTED_STAGES_AT_ONCE = 100_000
 _COORDINATES = 13
 
 
@@ -36,6 +37,8 @@ class Scores:
     peak_bytes: Floats
     peak_high_bytes: Floats
     fits: NDArray[np.bool_]
+    levelled_bytes: Floats
+    """About what `peak_high_bytes` could come down to with another split of freely listed stages."""
 
 
 class Estimator:
@@ -71,7 +74,10 @@ class Estimator:
         # What is critical depends on the corrections, so a second round starts from the first's.
         for _ in range(2 if timed else 0):
             X = np.concatenate(
-                [self.features(self.path(costs), True, group.fake_stage) for group, costs in timed]
+                [
+                    self.features(self.path(costs), True, group.fake_stage, group.kernels_only)
+                    for group, costs in timed
+                ]
             )
             y = np.concatenate([group.step_time_s for group, _ in timed])
             self.step_time.fit(X[np.isfinite(y)], y[np.isfinite(y)])
@@ -95,10 +101,14 @@ class Estimator:
     def path(self, costs: Costs) -> CriticalPath:
         return CriticalPath(costs, self.step_time.multipliers_)
 
-    def features(self, path: CriticalPath, exact: bool, fake_stage: int | None = None) -> Floats:
+    def features(
+        self, path: CriticalPath, exact: bool, fake_stage: int | None = None, kernels_only: bool = False
+    ) -> Floats:
         """StepTimePredictor's X."""
         terms = path.terms(exact) if fake_stage is None else path.lone_stage_terms(fake_stage)
-        return np.column_stack([terms, _coordinates(path.costs, fake_stage is not None)])
+        if kernels_only:
+            terms[:, [HOST, STEP_HOST]] = 0
+        return np.column_stack([terms, _coordinates(path.costs, fake_stage)])
 
     def peaks(self, costs: Costs) -> tuple[Floats, Floats]:
         """Each stage's predicted peak and its upper bound, in bytes, each of shape (columns, layouts)."""
@@ -109,30 +119,38 @@ class Estimator:
 
     def score(self, workload: Workload, layouts: Layouts) -> Scores:
         """Time and memory of any number of layouts, with a formula for the schedule."""
-        columns = [[np.zeros(0)] * 4]
-        for costs in self._in_batches(workload, layouts):
+        columns = [[np.zeros(0)] * 5]
+        for costs in self.in_batches(workload, layouts):
             path, (peak, high) = self.path(costs), self.peaks(costs)
             time_s = self.step_time.predict(self.features(path, exact=False))
-            columns.append([time_s, path.balance, peak.max(0), high.max(0)])
-        time_s, balance, peak, high = np.concatenate(columns, axis=1)
-        return Scores(time_s, balance, peak, high, high <= self.hardware.usable_bytes())
+            columns.append([time_s, path.balance, peak.max(0), *_bounds(costs, high)])
+        time_s, balance, peak, high, levelled = np.concatenate(columns, axis=1)
+        return Scores(time_s, balance, peak, high, high <= self.hardware.usable_bytes(), levelled)
 
     def pipeline_bounds(self, workload: Workload, layouts: Layouts) -> Floats:
         """Rows: the pipeline's time without the step's end; the part of that which a larger micro-batch
         cannot shorten; and the balance. Several times cheaper than `score`."""
         weights, columns = self.step_time.multipliers_, []
-        for costs in self._in_batches(workload, layouts):
+        for costs in self.in_batches(workload, layouts):
             whole, fixed = self.path(costs), CriticalPath(costs, weights * PER_TOKEN)
             columns.append([whole.pipeline_s, fixed.pipeline_s, whole.balance])
         return np.concatenate(columns, axis=1)
 
     def peak_high_bytes(self, workload: Workload, layouts: Layouts) -> Floats:
         """The upper bound of each layout's memory, without working out its time."""
-        return np.concatenate([self.peaks(costs)[1].max(0) for costs in self._in_batches(workload, layouts)])
+        high: Floats = self.memory_bounds(workload, layouts)[0]
+        return high
 
-    def _in_batches(self, workload: Workload, layouts: Layouts) -> Iterator[Costs]:
-        for start in range(0, len(layouts), _ROWS_AT_ONCE):
-            yield self.costs(workload, layouts.take(slice(start, start + _ROWS_AT_ONCE)))
+    def memory_bounds(self, workload: Workload, layouts: Layouts) -> Floats:
+        """Rows: `Scores.peak_high_bytes` and `Scores.levelled_bytes`."""
+        return np.concatenate([_bounds(c, self.peaks(c)[1]) for c in self.in_batches(workload, layouts)], 1)
+
+    def in_batches(self, workload: Workload, layouts: Layouts) -> Iterator[Costs]:
+        size = _ROWS_AT_ONCE
+        if workload.model.vision:
+            size = min(size, _LISTED_STAGES_AT_ONCE // int(layouts.stages.max(initial=1)))
+        for start in range(0, len(layouts), size):
+            yield self.costs(workload, layouts.take(slice(start, start + size)))
 
     def estimates(
         self, costs: Costs, memory_gib: float | None = None, fake_stage: int | None = None
@@ -143,11 +161,12 @@ class Estimator:
         stages = slice(None) if fake_stage is None else [fake_stage]
         peak, bound = (values[stages].max(0) for values in self.peaks(costs))
         usable = self.hardware.usable_bytes(memory_gib)
+        wider = costs.workload.stack.widening(np.log(high / low) / 2)
         return [
             Estimate(
                 step_time_s=np.sqrt(low[i] * high[i]),
-                step_time_low_s=low[i],
-                step_time_high_s=high[i],
+                step_time_low_s=low[i] / wider[i],
+                step_time_high_s=high[i] * wider[i],
                 peak_allocated_gib=peak[i] / GIB,
                 peak_allocated_high_gib=bound[i] / GIB,
                 fits=bool(bound[i] <= usable),
@@ -165,13 +184,18 @@ class Estimator:
         return self.estimates(costs, probe.memory_gib, probe.fake_stage)[0]
 
 
-def _coordinates(costs: Costs, fake: bool) -> Floats:
+def _bounds(costs: Costs, high: Floats) -> tuple[Floats, Floats]:
+    most = high.max(0)
+    return most, costs.levelled(high) if costs.workload.model.vision else most
+
+
+def _coordinates(costs: Costs, fake_stage: int | None) -> Floats:
     """Where a run lies among others: near ones are expected to err alike."""
     x, workload = costs.layouts, costs.workload
     tokens = x.micro_batch_size * workload.seq_length
     sizes: tuple[Num, ...] = (
         x.tp,
-        x.pp,
+        x.stages,
         x.vpp,
         x.cp,
         x.ep,
@@ -180,5 +204,7 @@ def _coordinates(costs: Costs, fake: bool) -> Floats:
         costs.micro_batches,
         workload.model.hidden_size**2,
     )
-    switches = (x.sequence_parallel, x.zero_stage, x.recompute / 2, 4.0 * fake)
+    # A lone rank is unlike a whole run, and an encoder's unlike a language model's.
+    kind = 1.0 * x.apart if fake_stage is None else np.where(fake_stage < x.encoder_pp, 8.0, 4.0)
+    switches = (x.sequence_parallel, x.zero_stage, x.recompute / 2 + x.encoder_recompute / 2, kind)
     return np.stack(np.broadcast_arrays(*map(np.log, sizes), *switches), 1)

@@ -16,6 +16,7 @@ from raysearch.journal.records import (
     Measurement,
     Outcome,
     RecordedRun,
+    RecordedStage,
     TrainingProbe,
     TrainingReport,
 )
@@ -32,13 +33,20 @@ class RunGroup:
     workload: Workload
     devices_per_node: int
     fake_stage: int | None
+    kernels_only: bool
+    """Whether its times are a profile's, of kernels alone."""
     layouts: Layouts
     runs: Sequence[tuple[TrainingProbe, Outcome]]
 
     @property
     def step_time_s(self) -> Floats:
         """NaN where a run has none."""
-        return np.array([getattr(outcome, "step_time_s", None) or np.nan for _, outcome in self.runs])
+        return np.array(
+            [
+                getattr(outcome, "compute_s" if self.kernels_only else "step_time_s", None) or np.nan
+                for _, outcome in self.runs
+            ]
+        )
 
 
 def group_runs(measurements: Iterable[Measurement]) -> list[RunGroup]:
@@ -46,11 +54,19 @@ def group_runs(measurements: Iterable[Measurement]) -> list[RunGroup]:
     for measurement in measurements:
         probe = measurement.probe
         if isinstance(probe, TrainingProbe) and measurement.settled:
-            key = (probe.workload, probe.devices_per_node, probe.fake_stage, probe.layout.pp)
+            key = (
+                probe.workload,
+                probe.devices_per_node,
+                probe.fake_stage,
+                isinstance(measurement.outcome, RecordedStage),
+                probe.layout.stages,
+            )
             groups[key].append((probe, measurement.outcome))
     return [
-        RunGroup(workload, per_node, fake_stage, Layouts.of(probe.layout for probe, _ in runs), runs)
-        for (workload, per_node, fake_stage, _), runs in groups.items()
+        RunGroup(
+            workload, per_node, fake_stage, kernels_only, Layouts.of(probe.layout for probe, _ in runs), runs
+        )
+        for (workload, per_node, fake_stage, kernels_only, _), runs in groups.items()
     ]
 
 
@@ -65,8 +81,11 @@ def _observations(
     elif isinstance(outcome, TrainingReport) and probe.fake_stage is not None:
         yield stage, outcome.peak_bytes[0], 0, 0
     elif isinstance(outcome, TrainingReport):
-        for stage, peak in enumerate(np.reshape(outcome.peak_bytes, (probe.layout.pp, -1)).max(1)):
-            yield stage, peak, 0, 0
+        for stage in range(probe.layout.stages):
+            if peak := max(outcome.peak_bytes[rank] for rank in probe.layout.ranks_of(stage)):
+                yield stage, peak, 0, 0
+    elif isinstance(outcome, RecordedStage) and outcome.peak_bytes:
+        yield stage, outcome.peak_bytes, 0, 0
     elif isinstance(outcome, RecordedRun):
         if outcome.peak_allocated_gib:
             yield stage, outcome.peak_allocated_gib * GIB, 0, 0

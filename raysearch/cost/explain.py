@@ -41,20 +41,28 @@ def explain(estimator: Estimator, workload: Workload, layout: Layout) -> Explain
         "host": host_s + end[STEP_HOST],
     }
 
-    stage = int(estimator.peaks(costs)[0][:, 0].argmax())
-    state, activations, routed, *others = estimator.memory.contributions(memory_parts(costs)[stage])[0] / GIB
-    held = {name: float(size[stage, 0]) for name, size in state_bytes(costs).items()}
-    hardware, estimate = estimator.hardware, estimator.estimates(costs)[0]
-    memory_gib = {
-        **{name: state * size / sum(held.values()) for name, size in held.items()},
-        "activations and logits": activations + routed,
-        "temporaries": sum(others),
-        "allocator": estimate.peak_allocated_gib * hardware.fragmentation,
-        "runtime": hardware.runtime_gib,
-    }
     return Explained(
         layout=layout,
-        predicted=estimate,
+        predicted=estimator.estimates(costs)[0],
         seconds={name: max(float(value), 0) for name, value in seconds.items()},
-        memory_gib=memory_gib,
+        memory_gib=max(memory_by_stage(estimator, workload, layout), key=lambda parts: sum(parts.values())),
     )
+
+
+def memory_by_stage(estimator: Estimator, workload: Workload, layout: Layout) -> list[dict[str, float]]:
+    """Each stage's GiB by what they hold."""
+    costs, hardware = estimator.costs(workload, Layouts.of([layout]), all_stages=True), estimator.hardware
+    held, stages = state_bytes(costs), []
+    for stage, parts in enumerate(estimator.memory.contributions(memory_parts(costs)[:, 0]) / GIB):
+        state, activations, routed, *others = parts.tolist()
+        whole = sum(float(size[stage, 0]) for size in held.values()) or 1
+        stages.append(
+            {
+                **{name: state * float(size[stage, 0]) / whole for name, size in held.items()},
+                "activations and logits": activations + routed,
+                "temporaries": sum(others),
+                "allocator": float(parts.sum()) * hardware.fragmentation,
+                "runtime": hardware.runtime_gib,
+            }
+        )
+    return stages

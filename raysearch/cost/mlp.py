@@ -23,6 +23,7 @@ def _mlp(p: Parts, ffn_hidden_size: int, saves_input: bool = True) -> None:
         p.bias(first_width, p.tokens, fused_with_next=True)
     p.activation(p.tokens, width)
     p.row_linear(width)
+    p.block.forward_bytes = p.tokens * (first_width + 2 * width) * p.e + 3 * p.hidden_bytes
 
 
 def busiest_load(p: Parts, experts: Experts) -> Num:
@@ -39,11 +40,11 @@ def expert_mlp(p: Parts, experts: Experts) -> None:
     """Dropless routing through Megatron's all-to-all dispatcher."""
     block, x, hidden, e = p.block, p.x, p.model.hidden_size, p.e
     p.norm(p.own_tokens, hidden)
-    block.save(p.hidden_bytes)
+    block.save(p.hidden_bytes * p.trained)
     if experts.shared_ffn_hidden_size:
         _mlp(p, experts.shared_ffn_hidden_size, saves_input=False)
         block.stream(3 * p.hidden_bytes, 3 * p.hidden_bytes)
-    block.ops.append(Op("linear", (p.own_tokens, hidden, experts.count)))
+    block.ops.append(Op("linear", (p.own_tokens, hidden, experts.count), backward=p.backward_share))
     p.weight(hidden * experts.count)
 
     etp, local, fused = x.expert_tp, experts.count / x.ep, x.fused_permute
@@ -81,8 +82,10 @@ def expert_mlp(p: Parts, experts: Experts) -> None:
 
 def _expert_linear(p: Parts, local: Num, rows: Num, width_in: Num, width_out: Num) -> Num:
     if p.stack.fused_kernels:
-        p.block.ops.append(Op("batched_matmul", (local, rows / local, width_in, width_out)))
+        p.block.ops.append(
+            Op("batched_matmul", (local, rows / local, width_in, width_out), 1, p.backward_share)
+        )
     else:
-        p.block.ops.append(Op("linear", (rows / local, width_in, width_out), local, local))
-    p.block.save(rows * width_in * p.e, routed=True)
+        p.block.ops.append(Op("linear", (rows / local, width_in, width_out), local, local * p.backward_share))
+    p.block.save(rows * width_in * p.e * p.trained, routed=True)
     return p.weight(width_in * width_out, count=local, expert=True, in_matmul=True)

@@ -67,6 +67,16 @@ def _attention(
     return Demand(flops, idle, moved), Demand(2.5 * flops, 2.5 * idle, 3 * moved, 3)
 
 
+def _full_attention(
+    hardware: Hardware, e: int, batch: Num, heads: Num, length: Num, width: Num
+) -> tuple[Demand, Demand]:
+    flops = 4.0 * batch * heads * width * length * length
+    idle = flops * (np.ceil(length / _TILE) * _TILE / length - 1) * (hardware.cores > 1)
+    idle = idle + 4.0 * (hardware.cores - 1) / 2 * width * _TILE * length
+    moved = 4 * e * batch * width * heads * length
+    return Demand(flops, idle, moved), Demand(2.5 * flops, 2.5 * idle, 3 * moved, 3)
+
+
 def _streaming(
     forward: tuple[float, int], backward: tuple[float, int]
 ) -> Callable[..., tuple[Demand, Demand]]:
@@ -101,6 +111,8 @@ OPERATORS = MappingProxyType(
         "linear": Operator(("rows", "in", "out"), lambda h, e, *shape: _matmul(h, e, 1, *shape)),
         "batched_matmul": Operator(("batch", "rows", "in", "out"), _matmul),
         "attention": Operator(("batch", "heads", "kv_heads", "queries", "keys", "width"), _attention),
+        # An encoder's, with no mask.
+        "full_attention": Operator(("batch", "heads", "length", "width"), _full_attention),
         "rms_norm": Operator(("rows", "width"), _streaming((2, 1), (5, 2))),
         "layer_norm": Operator(("rows", "width"), _streaming((2, 1), (5, 2))),
         "gelu": Operator(("rows", "width"), _streaming((2, 1), (3, 1))),

@@ -5,14 +5,19 @@ import numpy as np
 from raysearch.cost.block import Block, Group, Op
 from raysearch.cost.operators import Num
 from raysearch.job import DTYPE_BYTES, Workload
+from raysearch.job.submodels import SubModel
 from raysearch.space.layouts import Layouts
 
 
 class Parts:
     """Adds parts to a block. Every size is an array with one entry for each layout."""
 
-    def __init__(self, workload: Workload, layouts: Layouts) -> None:
-        self.block = Block()
+    def __init__(self, workload: Workload, layouts: Layouts, trained: bool = True) -> None:
+        self.block, self.trained = Block(), trained
+        self.backward_share = 1 if trained else 0.5
+        """Of a linear layer's two backward products, a frozen one skips that of its weight."""
+        self.span: int | None = None
+        """In an encoder, the tokens that all attend to each other. None for causal attention."""
         self.workload, self.model, self.stack, self.x = workload, workload.model, workload.stack, layouts
         self.e = DTYPE_BYTES[workload.dtype]
         self.tp, self.sp = layouts.tp, layouts.sequence_parallel
@@ -23,6 +28,10 @@ class Parts:
         self.hidden_bytes = self.own_tokens * self.model.hidden_size * self.e
         """One copy of the residual stream."""
 
+    @classmethod
+    def of(cls, sub: SubModel, layouts: Layouts, trained: bool = True) -> "Parts":
+        return cls(sub.workload, layouts.of_encoder(sub.vision.tiles) if sub.vision else layouts, trained)
+
     def weight(self, elements: Num, count: Num = 1, expert: bool = False, in_matmul: bool = False) -> Num:
         """A parameter. Returns the bytes of its gradient before that is added to the gradient buffer."""
         block = self.block
@@ -30,11 +39,14 @@ class Parts:
             block.expert_parameters = block.expert_parameters + elements * count
         else:
             block.parameters = block.parameters + elements * count
-        block.largest_parameter = np.maximum(block.largest_parameter, elements)
-        block.tensors = block.tensors + count
+        if self.trained:
+            block.largest_parameter = np.maximum(block.largest_parameter, elements)
+            block.tensors = block.tensors + count
         return self.accumulate(elements, count, in_matmul)
 
     def accumulate(self, elements: Num, count: Num = 1, in_matmul: bool = False) -> Num:
+        if not self.trained:
+            return 0
         if in_matmul and self.stack.fused_kernels:
             # The matrix product itself adds to the buffer, which it must also read.
             self.block.stream(backward_bytes=elements * count * self.workload.grad_bytes)
@@ -53,7 +65,9 @@ class Parts:
     def bias(self, width: Num, rows: Num, fused_with_next: bool) -> None:
         self.weight(width)
         size = rows * width * self.e
-        self.block.stream(0 if fused_with_next and self.stack.fused_kernels else 2 * size, size)
+        self.block.stream(
+            0 if fused_with_next and self.stack.fused_kernels else 2 * size, size if self.trained else 0
+        )
 
     def column_linear(
         self, width_in: int, width_out: Num, saves_input: bool = True, owns_weight: bool = True
@@ -62,29 +76,30 @@ class Parts:
         block, group, sp = self.block, self.tp_group, self.sp
         size, whole = width_in * width_out, self.tokens * width_in * self.e
         own = self.own_tokens * width_in * self.e
-        block.ops.append(Op("linear", (self.tokens, width_in, width_out)))
+        block.ops.append(Op("linear", (self.tokens, width_in, width_out), backward=self.backward_share))
         gradient = self.weight(size, in_matmul=True) if owns_weight else self.accumulate(size, in_matmul=True)
         # Megatron always runs the backward collectives beside one of the two backward products.
         flops = 2.0 * self.tokens * size
         block.talk("all_gather", group, whole, forward=sp, beside_flops=self._pipelined(flops))
-        block.talk("all_gather", group, whole, backward=sp, beside_flops=flops)
-        block.talk("reduce_scatter", group, whole, backward=sp, beside_flops=flops)
-        block.talk("all_reduce", group, whole, backward=1 - sp, beside_flops=flops)
-        block.buffer_bytes = np.maximum(block.buffer_bytes, sp * whole)
-        block.save(own * saves_input)
+        if self.trained:
+            block.talk("all_gather", group, whole, backward=sp, beside_flops=flops)
+            block.buffer_bytes = np.maximum(block.buffer_bytes, sp * whole)
+            block.save(own * saves_input)
+        block.talk("reduce_scatter", group, whole, backward=sp, beside_flops=flops * self.trained)
+        block.talk("all_reduce", group, whole, backward=1 - sp, beside_flops=flops * self.trained)
         block.borrow(self.tokens * width_out * self.e + whole + sp * own + gradient + self.hidden_bytes)
 
     def row_linear(self, width_in: Num, saves_input: Num = 1) -> None:
         """A linear layer back to the hidden size, whose inputs are split across tp."""
         block, group, sp, hidden = self.block, self.tp_group, self.sp, self.model.hidden_size
         whole, own = self.tokens * hidden * self.e, self.tokens * width_in * self.e
-        block.ops.append(Op("linear", (self.tokens, width_in, hidden)))
+        block.ops.append(Op("linear", (self.tokens, width_in, hidden), backward=self.backward_share))
         gradient = self.weight(width_in * hidden, in_matmul=True)
         beside = self._pipelined(2.0 * self.tokens * width_in * hidden)
         block.talk("all_reduce", group, whole, forward=1 - sp)
         block.talk("reduce_scatter", group, whole, forward=sp, beside_flops=beside)
         block.talk("all_gather", group, whole, backward=sp, beside_flops=beside)
-        block.save(own * saves_input)
+        block.save(own * saves_input * self.trained)
         block.borrow(own + sp * whole + gradient + self.hidden_bytes)
         if self.model.linear_bias:
             self.bias(hidden, self.own_tokens, fused_with_next=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from raysearch.cost.boundaries import IN_LANGUAGE
 from raysearch.cost.costs import Costs
 from raysearch.cost.operators import Num
 from raysearch.cost.schedule import duration_s
@@ -27,8 +28,8 @@ class CriticalPath:
         self.costs, self.weights = costs, weights
         self._sides = np.zeros((len(TERMS), 2))
         self._sides[:HOST, 0], self._sides[HOST, 1] = weights[:HOST], weights[HOST]
-        stages, x = costs.stages, costs.layouts
-        self.pass_s = self._pass_times(stages.blocks, stages.recomputed, x.vpp)
+        stages = costs.stages
+        self.pass_s = self._pass_times(stages.blocks, stages.recomputed, stages.crossings)
         """Each stage's forward and backward time for one micro-batch, shape (2, columns, layouts)."""
         self.slowest = np.arange(len(stages.index))[:, None] == self.pass_s.sum(0).argmax(0)
 
@@ -36,7 +37,7 @@ class CriticalPath:
     def balance(self) -> Floats:
         """The mean stage's time over the slowest's."""
         stage_s = self.pass_s.sum(0)
-        ratio: Floats = (stage_s * self.costs.stages.repeats).sum(0) / self.costs.layouts.pp / stage_s.max(0)
+        ratio: Floats = self.costs.levelled(stage_s) / stage_s.max(0)
         return ratio
 
     @property
@@ -44,12 +45,14 @@ class CriticalPath:
         total: Floats = (self.visits(exact=False) * self.pass_s.sum(0)).sum(0)
         return total
 
-    def _pass_times(self, blocks: Floats, recomputed: Floats, boundaries: Num) -> Floats:
+    def _pass_times(self, blocks: Floats, recomputed: Floats, crossings: Floats) -> Floats:
         c, power = self.costs, sharpness(self.costs.hardware)
-        # Shapes (side, pass, block, 1, layouts) and (side, pass, 1, layouts); a side is device or host.
+        # Shapes (side, pass, block, 1, layouts) and (side, pass, kind, layouts); a side is device or host.
         block = (c.block_seconds.table @ self._sides).T.take(c.block_seconds.row, -1)[..., None, :]
-        boundary = (c.boundary_seconds.table @ self._sides).T.take(c.boundary_seconds.row, -1)[..., None, :]
-        times = np.einsum("spbkn,bcn->spcn", block, blocks) + boundary * boundaries
+        boundary = (c.boundary_seconds.table @ self._sides).T.take(c.boundary_seconds.row, -1)
+        times = np.einsum("spbkn,bcn->spcn", block, blocks) + np.einsum(
+            "spkn,kpcn->spcn", boundary, crossings
+        )
         times[:, BACKWARD] += np.einsum("sbkn,bcn->scn", block[:, FORWARD], recomputed)
         device, host = times.sum(1)
         slower = (device**power + host**power) ** (1 / power)
@@ -65,8 +68,8 @@ class CriticalPath:
         calls[..., FORWARD] = once + np.einsum("bcn,cn->nb", c.stages.recomputed, visits)
         terms = c.block_seconds.weighted_sums(calls.reshape(len(calls), -1))
         if not only_recompute:
-            crossings = visits.sum(0) * c.layouts.vpp
-            terms += c.boundary_seconds.weighted_sums(np.stack([crossings, crossings], 1))
+            crossings = (c.stages.crossings * visits).sum(2)
+            terms += c.boundary_seconds.weighted_sums(crossings.reshape(-1, len(calls)).T)
         return terms
 
     def visits(self, exact: bool) -> Floats:
@@ -74,24 +77,33 @@ class CriticalPath:
         c, x = self.costs, self.costs.layouts
         visits: Floats = c.stages.repeats / x.vpp + self.slowest * (c.micro_batches - 1 / x.vpp)
         if exact:
-            for row in np.flatnonzero(x.pp > 1).tolist():
+            for row in np.flatnonzero(x.stages > 1).tolist():
                 visits[:, row] *= self._exact_s(row) / (visits[:, row] @ self.pass_s[:, :, row].sum(0))
         return visits
 
+    def chunk_times(self, row: int) -> Floats:
+        """One layout's forward and backward seconds for each chunk in the model's order, shape (2,
+        chunks)."""
+        times = np.repeat(self.pass_s[:, :, row], self.costs.stages.repeats[:, row], 1)
+        return self._interleaved_times(row, times.sum(0)) if self.costs.layouts.vpp[row] > 1 else times
+
     def _exact_s(self, row: int) -> float:
+        c, times = self.costs, self.chunk_times(row)
+        stages = times.shape[1] // int(c.layouts.vpp[row])
+        return duration_s(times[FORWARD], times[BACKWARD], stages, int(c.micro_batches[row]))
+
+    def _interleaved_times(self, row: int, stage_s: Floats) -> Floats:
         c = self.costs
         x = c.layouts.take([row])
         blocks, recomputed = every_chunk(c.workload.model, x)
         block = c.block_seconds.table[c.block_seconds.row[row]] @ self._sides.sum(1)
-        times = (block.T @ blocks) + (
-            c.boundary_seconds.table[c.boundary_seconds.row[row]] @ self._sides
+        times: Floats = (block.T @ blocks) + (
+            c.boundary_seconds.table[c.boundary_seconds.row[row], IN_LANGUAGE] @ self._sides
         ).sum(1, keepdims=True)
         times[BACKWARD] += block[:, FORWARD] @ recomputed
         # Chunks keep their proportions, and each stage's total is that of its race with the host.
-        pp = int(x.pp[0])
-        stage_s = np.repeat(self.pass_s[:, :, row].sum(0), c.stages.repeats[:, row])
-        times *= np.tile(stage_s / times.sum(0).reshape(-1, pp).sum(0), int(x.vpp[0]))
-        return duration_s(times[FORWARD], times[BACKWARD], pp, int(c.micro_batches[row]))
+        times *= np.tile(stage_s / times.sum(0).reshape(-1, len(stage_s)).sum(0), int(x.vpp[0]))
+        return times
 
     def step_end_terms(self, column: int | None = None) -> Floats:
         """Reducing, updating and gathering, each on the stage where it delays the step most."""
@@ -105,7 +117,7 @@ class CriticalPath:
 
         # The last bucket has no computation left to hide behind.
         bucket = np.maximum(_BUCKET_PARAMETERS, c.embedding_parameters)
-        last_bucket = np.minimum(bucket / (c.parameters + c.expert_parameters), 1)
+        last_bucket = np.minimum(bucket / np.maximum(np.add(*c.trained_parameters), 1), 1)
         gathers_early = stack.overlap_grad_reduce and stack.overlap_param_gather
         for job, overlapped, during in (
             (_REDUCE, stack.overlap_grad_reduce, BACKWARD),

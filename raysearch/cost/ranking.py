@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from raysearch.cost.agreement import agreements, diverging
 from raysearch.cost.capacity import nothing_fits
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.explain import explain
@@ -13,6 +14,7 @@ from raysearch.cost.work import model_flops
 from raysearch.job import GIB, Job, Layout
 from raysearch.journal.records import Estimate, Failure, Measurement, TrainingProbe, TrainingReport
 from raysearch.journal.result import (
+    Baseline,
     Basis,
     Candidate,
     Crop,
@@ -24,6 +26,7 @@ from raysearch.journal.result import (
     Traced,
 )
 from raysearch.journal.store import log_path
+from raysearch.space.fix import allowed_by_fix
 from raysearch.space.flags import framework_args
 from raysearch.space.layouts import Layouts
 from raysearch.space.legal import Space
@@ -48,7 +51,13 @@ class Belief:
     run: Measurement | None = None
 
 
-def belief_after(estimator: Estimator, run: Measurement) -> Belief:
+def beliefs_after(estimator: Estimator, runs: Sequence[Measurement], baseline: Layout | None) -> list[Belief]:
+    """A run that trains differently counts as failed, however fast it is."""
+    wrong, beliefs = diverging(runs, baseline), [_belief_after(estimator, run) for run in runs]
+    return [replace(belief, step_time_s=None) if belief.layout in wrong else belief for belief in beliefs]
+
+
+def _belief_after(estimator: Estimator, run: Measurement) -> Belief:
     proposal, outcome, noise = run.proposal, run.outcome, estimator.run_noise
     assert proposal
     step_time_s = None
@@ -69,9 +78,9 @@ def _measured(run: Measurement, work_dir: Path | None) -> Measured:
     probe, outcome, crop = run.probe, run.outcome, None
     assert isinstance(probe, TrainingProbe) and run.proposal
     if not run.is_whole:
-        alone = probe.fake_rank is not None
+        alone, shorter = probe.fake_rank is not None, probe.layout.pp < run.proposal.layout.pp
         crop = Crop(
-            kind="one_rank" if alone else "fewer_replicas",
+            kind="one_rank" if alone else "fewer_stages" if shorter else "fewer_replicas",
             devices=1 if alone else probe.layout.world_size,
             predicted=run.proposal.probe_predicted,
         )
@@ -82,13 +91,13 @@ def _measured(run: Measurement, work_dir: Path | None) -> Measured:
     return Measured(
         status="ok",
         step_time_s=outcome.step_time_s,
-        peak_allocated_gib=outcome.peak_allocated_gib,
+        peak_allocated_gib=outcome.peak_allocated_gib or None,
         step_time_stdev_s=outcome.step_time_stdev_s,
         step_times_s=outcome.step_times_s,
         peak_allocated_gib_by_rank=tuple(peak / GIB for peak in outcome.peak_bytes),
         loss=outcome.losses[0],
         grad_norm=outcome.grad_norms[0],
-        flops=sum(outcome.flops),
+        flops=sum(outcome.flops) or None,
         crop=crop,
     )
 
@@ -120,6 +129,37 @@ def _candidates(
     ]
 
 
+def _baseline(
+    estimator: Estimator, job: Job, best: Belief, own: Belief | Layout, work_dir: Path | None
+) -> Baseline:
+    if isinstance(own, Layout):
+        estimate = estimator.estimate(job.workload, own)
+        own = Belief(own, estimate, estimate.step_time_s if estimate.fits else None, estimator.run_noise)
+    same = own.layout == best.layout
+    candidate = _candidates(estimator, job, [best, best if same else own], work_dir)[1]
+    if not (own.step_time_s and best.step_time_s):
+        return Baseline(candidate=candidate)
+
+    def doubt(belief: Belief) -> float:
+        if belief.run and belief.run.is_whole:
+            return _TIE_SIGMAS * belief.noise
+        now = estimator.estimate(job.workload, belief.layout)
+        return math.log(now.step_time_high_s / now.step_time_s)
+
+    speedup, margin = (
+        (1, 1)
+        if same
+        else (own.step_time_s / best.step_time_s, math.exp(math.hypot(doubt(own), doubt(best))))
+    )
+    return Baseline(
+        candidate=candidate,
+        speedup=speedup,
+        speedup_low=speedup / margin,
+        speedup_high=speedup * margin,
+        is_best=speedup <= 1 or candidate.ties_with_best,
+    )
+
+
 def basis(estimator: Estimator) -> Basis:
     def source(cause: str) -> Source:
         return "measured" if cause in estimator.probed else "preset"
@@ -141,16 +181,20 @@ def rank(
     refined: Mapping[Layout, Layout] | None = None,
     work_dir: Path | None = None,
     confirm: Callable[[Sequence[Layout]], Mapping[Layout, Traced]] | None = None,
+    baseline: Layout | None = None,
 ) -> Result:
     """The winner is the fastest that was seen to run, if any was. Every run is listed, the failed ones last.
 
     `refined` holds, by family, the layouts that Tune's trials have refined. Without it they are refined here.
-    `confirm` is offered the layouts that have not run whole, the best first.
+    `confirm` is offered the layouts that have not run whole, the best first. `baseline` is the user's own.
     """
     job = space.job
     found = shortlist(estimator, space, top + len(runs) + _SPARE_LAYOUTS)
-    tried = [belief_after(estimator, run) for run in runs]
-    taken = {family(belief.layout) for belief in tried}
+    tried = beliefs_after(estimator, runs, baseline)
+    own = next((belief for belief in tried if belief.layout == baseline), None)
+    taken = {family(belief.layout) for belief in tried if belief is not own}
+    # Outside --fix, it is only there for comparison.
+    tried = [belief for belief in tried if belief is not own or allowed_by_fix(job, belief.layout)]
     layouts = [layout for layout in found.layouts if family(layout) not in taken]
     if refined is None:
         layouts[:_SPARE_LAYOUTS] = [refine(estimator, job, layout)[0] for layout in layouts[:_SPARE_LAYOUTS]]
@@ -160,7 +204,7 @@ def rank(
     predicted = [
         Belief(layout, estimate, estimate.step_time_s, estimator.run_noise)
         for layout, estimate in zip(layouts, estimates, strict=True)
-        if estimate.fits
+        if estimate.fits and not (own and layout == own.layout)
     ]
     failed = [belief for belief in tried if not belief.step_time_s]
     usable = sorted((b for b in tried + predicted if b.step_time_s), key=lambda b: b.step_time_s or 0)
@@ -172,7 +216,7 @@ def rank(
     ran, unrun = ([belief for belief in usable if bool(belief.run) == was] for was in (True, False))
     listed = ran + unrun[: max(top - len(tried), not ran)]
     shown = listed[:1] + sorted(listed[1:], key=lambda belief: belief.step_time_s or 0) + failed
-    candidates = _candidates(estimator, job, shown, work_dir)
+    candidates, agreed = _candidates(estimator, job, shown, work_dir), agreements(runs, baseline)
     return Result(
         job=job,
         space=SpaceSummary(
@@ -180,8 +224,12 @@ def rank(
             fitting=found.fitting,
             refused=tuple(Refused(**vars(refusal)) for refusal in space.refusals),
         ),
-        candidates=tuple(each.replace(traced=traced.get(each.layout)) for each in candidates),
+        candidates=tuple(
+            each.replace(traced=traced.get(each.layout), agreement=agreed.get(each.layout))
+            for each in candidates
+        ),
         basis=basis(estimator),
+        baseline=baseline and _baseline(estimator, job, shown[0], own or baseline, work_dir),
         notes=tuple(
             f"{layout} was dropped: a shape-only step shows that it does not fit" for layout in refuted
         ),

@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from raysearch.cost.balance import climbed, levelled
 from raysearch.cost.estimator import Estimator, Scores
 from raysearch.cost.survey import least, survey
 from raysearch.job import Job, Layout
 from raysearch.journal.records import Estimate
 from raysearch.space.layouts import FULL, NO_RECOMPUTE, Ints, Layouts
 from raysearch.space.legal import Space
-from raysearch.space.stages import chunk_sizes, splits
+from raysearch.space.limits import breaking
+from raysearch.space.stages import chunk_sizes, splits, stage_sizes
 
 _ROWS_TO_VARY = 400
 _SPLITS_FOR_MANY, _SPLITS_FOR_ONE = 10, 200
@@ -27,7 +29,8 @@ class Shortlist:
 
 def family(layout: Layout) -> Layout:
     """What a layout has in common with its refinements."""
-    return layout.replace(first_stage_layers=None, last_stage_layers=None, recompute_num_layers=None)
+    unset = dict.fromkeys(("first_stage_layers", "last_stage_layers", "recompute_num_layers"))
+    return layout.replace(**unset, encoder_layers=(), language_layers=())
 
 
 def shortlist(estimator: Estimator, space: Space, count: int) -> Shortlist:
@@ -51,6 +54,8 @@ def refine(estimator: Estimator, job: Job, layout: Layout) -> tuple[Layout, Esti
     """The best variant of one layout, of many more than the shortlist tries, by the exact schedule."""
     variants, _ = _variants(estimator, job, Layouts.of([layout]), _SPLITS_FOR_ONE)
     finalists = variants.take(_by_merit(variants, estimator.score(job.workload, variants))[:_EXACT_VARIANTS])
+    if job.workload.model.vision:
+        finalists = climbed(estimator, job.workload, finalists, exact=True)
     estimates = estimator.estimates(estimator.costs(job.workload, finalists))
     return min(
         zip(finalists, estimates, strict=True), key=lambda pair: (not pair[1].fits, pair[1].step_time_s)
@@ -65,12 +70,12 @@ def _by_merit(variants: Layouts, scores: Scores) -> Ints:
 
 def _variants(estimator: Estimator, job: Job, x: Layouts, most_splits: int) -> tuple[Layouts, Ints]:
     """Each layout with other stage sizes and recompute counts, and the row that each variant came from."""
-    shapes, inverse = x.distinct("pp", "vpp")
-    pairs = [_promising_splits(estimator, job, x.take([row]), most_splits) for row in shapes]
-    own = np.stack([x.first_stage_layers, x.last_stage_layers], 1)
-    options = [np.unique(np.vstack([own[row], pairs[shape]]), axis=0) for row, shape in enumerate(inverse)]
-    origin, chosen = np.repeat(np.arange(len(x)), list(map(len, options))), np.concatenate(options)
-    x = replace(x.take(origin), first_stage_layers=chosen[:, 0], last_stage_layers=chosen[:, 1])
+    if job.workload.model.vision:
+        x, origin = _listed_splits(estimator, job, x, most_splits == _SPLITS_FOR_ONE)
+    else:
+        x, origin = _other_ends(estimator, job, x, most_splits)
+    allowed = ~breaking(job, x)
+    x, origin = x.take(allowed), origin[allowed]
     if "recompute_num_layers" in job.fix or not (full := np.flatnonzero(x.recompute == FULL)).size:
         return x, origin
     counts = x.recompute_num_layers.copy()
@@ -78,9 +83,36 @@ def _variants(estimator: Estimator, job: Job, x: Layouts, most_splits: int) -> t
     return replace(x, recompute_num_layers=counts), origin
 
 
+def _listed_splits(estimator: Estimator, job: Job, x: Layouts, thorough: bool) -> tuple[Layouts, Ints]:
+    """The best split depends on how many layers are recomputed,
+    so a thorough search starts from each count."""
+    workload, origin = job.workload, np.arange(len(x))
+    x = levelled(estimator, workload, x)
+    if thorough and x.recompute[0] == FULL and "recompute_num_layers" not in job.fix:
+        counts = np.arange(_most_layers(job, x)[0] + 1)
+        x, origin = x.times(recompute_num_layers=counts), origin.repeat(len(counts))
+    return climbed(estimator, workload, x), origin
+
+
+def _most_layers(job: Job, x: Layouts) -> Ints:
+    """Of the language model, in one chunk."""
+    model = job.workload.model
+    most: Ints = np.max(stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x), 0)
+    return most
+
+
+def _other_ends(estimator: Estimator, job: Job, x: Layouts, most_splits: int) -> tuple[Layouts, Ints]:
+    shapes, inverse = x.distinct("pp", "vpp")
+    pairs = [_promising_splits(estimator, job, x.take([row]), most_splits) for row in shapes]
+    own = np.stack([x.first_stage_layers, x.last_stage_layers], 1)
+    options = [np.unique(np.vstack([own[row], pairs[shape]]), axis=0) for row, shape in enumerate(inverse)]
+    origin, chosen = np.repeat(np.arange(len(x)), list(map(len, options))), np.concatenate(options)
+    return replace(x.take(origin), first_stage_layers=chosen[:, 0], last_stage_layers=chosen[:, 1]), origin
+
+
 def _least_recompute(estimator: Estimator, job: Job, x: Layouts) -> Ints:
     """The fewest recomputed layers that fit, by bisection. 0, for all, where none or all are needed."""
-    most = np.max(chunk_sizes(job.workload.model.num_layers, x), axis=0)
+    most = _most_layers(job, x)
     too_few, enough = np.full(len(x), -1), most.copy()
     while (open_rows := np.flatnonzero(enough - too_few > 1)).size:
         middle = (too_few + enough)[open_rows] // 2

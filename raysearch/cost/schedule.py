@@ -18,6 +18,15 @@ class Pass(NamedTuple):
     """Among this stage's own chunks."""
 
 
+class TimedPass(NamedTuple):
+    stage: int
+    forward: bool
+    micro_batch: int
+    chunk: int
+    start_s: float
+    end_s: float
+
+
 def warm_up_passes(pp: Num, vpp: Num, micro_batches: Num, stage: Num) -> Num:
     """Forward passes that a stage runs before it starts to alternate."""
     later = pp - stage - 1
@@ -43,20 +52,35 @@ def duration_s(forward_s: Floats, backward_s: Floats, pp: int, micro_batches: in
     """Time of the whole pipeline. The arrays hold each chunk's time, in the model's order."""
     affordable = max(_MAX_PASSES // (2 * len(forward_s) * pp), 4) * pp
     if micro_batches <= affordable + pp:
-        return _simulate(forward_s.tolist(), backward_s.tolist(), pp, micro_batches)
+        return max(_ends(forward_s, backward_s, pp, micro_batches))
     # The steady state repeats every pp micro-batches, so a long step is extrapolated from two short ones.
     few = affordable - pp + micro_batches % pp
-    short, longer = (_simulate(forward_s.tolist(), backward_s.tolist(), pp, m) for m in (few, few + pp))
+    short, longer = (max(_ends(forward_s, backward_s, pp, m)) for m in (few, few + pp))
     return short + (longer - short) * (micro_batches - few) / pp
 
 
-def _simulate(forward_s: list[float], backward_s: list[float], pp: int, micro_batches: int) -> float:
-    seconds, clock, ends = forward_s + backward_s, [0.0] * pp, [0.0]
+def timeline(forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int) -> list[TimedPass]:
+    vpp, seconds = len(forward_s) // pp, [*forward_s.tolist(), *backward_s.tolist()]
+    queues = [iter(order(pp, vpp, micro_batches, stage)) for stage in range(pp)]
+    passes = zip(
+        _dependencies(pp, vpp, micro_batches),
+        _ends(forward_s, backward_s, pp, micro_batches)[1:],
+        strict=True,
+    )
+    return [
+        TimedPass(stage, *next(queues[stage]), max(end - seconds[kind], 0), end)
+        for (stage, kind, _), end in passes
+    ]
+
+
+def _ends(forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int) -> list[float]:
+    """0, and then when each pass of `_dependencies` ends."""
+    seconds, clock, ends = forward_s.tolist() + backward_s.tolist(), [0.0] * pp, [0.0]
     for stage, kind, source in _dependencies(pp, len(forward_s) // pp, micro_batches):
         start, ready = clock[stage], ends[source]
         clock[stage] = end = (start if start > ready else ready) + seconds[kind]
         ends.append(end)
-    return max(clock)
+    return ends
 
 
 @lru_cache(maxsize=16)

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raysearch.cost.boundaries import HANDOVER, IN_ENCODER, IN_LANGUAGE
 from raysearch.cost.terms import Floats
 from raysearch.job import Model
 from raysearch.space.layouts import FULL, Ints, Layouts
-from raysearch.space.stages import chunk_sizes
+from raysearch.space.stages import chunk_sizes, stage_ends
 
 EMBEDDING, DENSE, EXPERTS, HEAD = range(4)
+"""The language model's blocks. An encoder's follow: patch embedding, full layer, windowed layer,
+projector."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,27 @@ class Stages:
     """How many of each block it holds, shape (blocks, columns, layouts)."""
     recomputed: Floats
     """How many of those run their forward pass again."""
+    crossings: Floats
+    """How often a pass crosses each kind of boundary, shape (kinds, passes, columns or 1, layouts)."""
+
+
+def layer_blocks(model: Model) -> Floats:
+    """The blocks that go with each layer, the encoder's layers first, shape (blocks, layers)."""
+    kinds = [[layer >= model.dense_layers for layer in range(model.num_layers)]]
+    if vision := model.vision:
+        kinds.append([vision.windowed(layer) for layer in range(vision.num_layers)])
+    table, end = np.zeros((len(kinds), 4, sum(map(len, kinds)))), sum(map(len, kinds))
+    for own, second in zip(table, kinds, strict=True):
+        start = end - len(second)
+        own[DENSE + np.array(second), np.arange(start, end)] = own[EMBEDDING, start] = own[HEAD, end - 1] = 1
+        end = start
+    return table.reshape(-1, table.shape[-1])
 
 
 def distinct_stages(model: Model, x: Layouts) -> Stages:
     """The first stage, the last, and the first of each run of equal middle ones."""
+    if model.vision:
+        return _listed_stages(model, x)
     zero, last = np.zeros_like(x.pp), x.pp - 1
     starts = [zero, np.minimum(1, last)]
     if model.experts and model.dense_layers:
@@ -39,6 +59,8 @@ def distinct_stages(model: Model, x: Layouts) -> Stages:
 
 def every_stage(model: Model, x: Layouts) -> Stages:
     """For layouts that have the same number of stages."""
+    if model.vision:
+        return _listed_stages(model, x)
     index = np.arange(x.pp[0])[:, None] + np.zeros_like(x.pp)
     return _stages(model, x, index, np.ones_like(index))
 
@@ -78,7 +100,31 @@ def _stages(model: Model, x: Layouts, index: Ints, repeats: Ints) -> Stages:
             before = np.where(chunk == 0, 0, first + (chunk - 1) * middle)
             here = np.clip(model.dense_layers - before, 0, size) * (local < x.vpp)
             dense, dense_again = dense + here, dense_again + np.minimum(here, limit)
-    return Stages(index, repeats, *_counts(is_first, is_last, layers, dense, again, dense_again))
+    crossings = np.broadcast_to(x.vpp.astype(float), (1, 2, 1, len(x)))
+    return Stages(index, repeats, *_counts(is_first, is_last, layers, dense, again, dense_again), crossings)
+
+
+def _listed_stages(model: Model, x: Layouts) -> Stages:
+    """Stages that may all differ. The columns that a layout has no stage for repeat its last."""
+    assert model.vision
+    ends, seam, last = stage_ends(model, x).T, model.vision.num_layers, x.stages - 1
+    column = np.arange(len(ends))[:, None]
+    index = np.minimum(column, last)
+    start, end = (np.take_along_axis(each, index, 0) for each in (np.pad(ends, ((1, 0), (0, 0))), ends))
+    before = np.pad(layer_blocks(model).cumsum(1), ((0, 0), (1, 0)))
+    blocks = before[:, end] - before[:, start]
+
+    recomputed, first = np.zeros_like(blocks), np.clip(seam, start, end)
+    redone = np.minimum(first + _recompute_limit(model, x), end)
+    recomputed[DENSE:HEAD] = before[DENSE:HEAD, redone] - before[DENSE:HEAD, first]
+    recomputed[4 + DENSE : 4 + HEAD] = blocks[4 + DENSE : 4 + HEAD] * x.encoder_recompute
+
+    # The forward pass pays for the boundary after the stage, and the backward pass for that before it.
+    # The first and the last stage have only one, and wait at it in both passes.
+    cuts = np.stack([np.where(index == last, start, end), np.where(index == 0, end, start)])
+    kind = np.select([cuts < seam, cuts == seam], [IN_ENCODER, HANDOVER], IN_LANGUAGE)
+    crossings = (kind == np.arange(3).reshape(-1, 1, 1, 1)) * (last > 0).astype(float)
+    return Stages(index, (column <= last).astype(np.int64), blocks, recomputed, crossings)
 
 
 def _counts(*arrays: Ints) -> tuple[Floats, Floats]:

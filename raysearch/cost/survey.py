@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from raysearch.cost.balance import levelled
 from raysearch.cost.estimator import Estimator, Scores
 from raysearch.cost.terms import Floats
 from raysearch.space.layouts import FULL, Ints, Layouts
@@ -38,6 +39,7 @@ def least(values: Floats, count: int) -> Ints:
 
 def survey(estimator: Estimator, space: Space, keep: int) -> Survey:
     workload, usable = space.job.workload, estimator.hardware.usable_bytes()
+    space = space.with_outlines(levelled(estimator, workload, space.outlines))
     if space.count <= _FEW_ENOUGH_TO_SCORE_ALL:
         layouts, fitting = space.layouts(), None
     else:
@@ -50,7 +52,7 @@ def survey(estimator: Estimator, space: Space, keep: int) -> Survey:
         layouts = replace(layouts, **dict.fromkeys((*RECOMPUTE, *SWITCHES), 0 * layouts.tp))
         layouts = space.vary(layouts.take(layouts.distinct(*vars(layouts))[0]), *RECOMPUTE, *SWITCHES)[0]
     scores = estimator.score(workload, layouts)
-    hope_s = np.where(_could_fit(layouts, scores.peak_high_bytes, usable), scores.step_time_s, np.inf)
+    hope_s = np.where(_could_fit(layouts, scores.levelled_bytes, usable), scores.step_time_s, np.inf)
     fitting = int(scores.fits.sum()) if fitting is None else fitting
     return Survey(layouts, scores, hope_s * _refined_part(layouts, scores.balance), fitting)
 
@@ -102,8 +104,8 @@ class _Race:
             self._time_s, self._hope_s = time_s[rows], hope_s[rows]
 
 
-def _could_fit(x: Layouts, peak_high_bytes: Floats, usable: float) -> NDArray[np.bool_]:
-    return np.less_equal(peak_high_bytes, usable * np.where(x.pp > 1, _MEMORY_THAT_BALANCING_MAY_SAVE, 1))
+def _could_fit(x: Layouts, levelled_bytes: Floats, usable: float) -> NDArray[np.bool_]:
+    return np.less_equal(levelled_bytes, usable * np.where(x.stages > 1, _MEMORY_THAT_BALANCING_MAY_SAVE, 1))
 
 
 def _walk(estimator: Estimator, space: Space) -> Iterator[tuple[Layouts, Ints, NDArray[np.bool_], int]]:
@@ -123,8 +125,8 @@ def _walk(estimator: Estimator, space: Space) -> Iterator[tuple[Layouts, Ints, N
             variants, origin = space.vary(x, "recompute_num_layers", recompute=[mode])
             if not len(variants):
                 continue
-            high = estimator.peak_high_bytes(workload, variants)
-            near = _could_fit(variants, high, usable)
+            high, lowered = estimator.memory_bounds(workload, variants)
+            near = _could_fit(variants, lowered, usable)
             variants, choices = _switched_on(space, variants.take(near))
             origin, fits = origin[near], high[near] <= usable
             fitting += int(choices[fits].sum())

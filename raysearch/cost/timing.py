@@ -92,19 +92,33 @@ class Timing:
         """Fitted when first asked for."""
         if (kind, dtype, direction) not in self._operators:
             hardware = self.hardware
-            efficiency = hardware.attention_efficiency if kind == "attention" else hardware.compute_efficiency
             rows = [
                 (*shape, seconds)
                 for shape, timing in self._timings.get((kind, dtype), ())
                 if (seconds := (timing.forward_s, timing.backward_s)[direction]) > 0
             ]
             table = np.reshape(rows, (-1, len(OPERATORS[kind].shape) + 1)).astype(float)
+            flops_per_s = hardware.peak_flops(dtype) * hardware.compute_efficiency
+            bytes_per_s = hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency
+            if not rows:
+                # A profile lacks some kinds. They run on the same cores and memory as those that it has.
+                flops_per_s = 2 * self._rate_when_large("linear", dtype) or flops_per_s
+                bytes_per_s = self._rate_when_large("stream", dtype) or bytes_per_s
+            if "attention" in kind:
+                flops_per_s *= hardware.attention_efficiency / hardware.compute_efficiency
             self._operators[kind, dtype, direction] = OperatorTimePredictor(
-                flops_per_s=hardware.peak_flops(dtype) * efficiency,
-                bytes_per_s=hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency,
+                flops_per_s=flops_per_s,
+                bytes_per_s=bytes_per_s,
                 kernel_s=hardware.kernel_us * 1e-6,
             ).fit(self.features(kind, dtype, table[:, :-1])[direction], table[:, -1])
         return self._operators[kind, dtype, direction]
+
+    def _rate_when_large(self, kind: str, dtype: str) -> float:
+        """The product of the shape over the time, for the largest that were measured; 0 if none was."""
+        sizes = sorted(
+            (math.prod(shape), timing.forward_s) for shape, timing in self._timings.get((kind, dtype), ())
+        )
+        return float(np.median([size / seconds for size, seconds in sizes[-5:]] or [0]))
 
     def of(self, blocks: Sequence[Block], dtype: str, world_size: Num, devices_per_node: int) -> Floats:
         """Seconds, shape (layouts, blocks, passes, terms). `world_size` has one entry for each layout."""
@@ -129,7 +143,7 @@ class Timing:
                 _columns(calls, count).T for calls in zip(*(op[2:] for _, op in entries), strict=True)
             )
             uses = {FORWARD: ((FORWARD, forward), (BACKWARD, late)), BACKWARD: ((BACKWARD, backward),)}
-            columns = [ATTENTION if kind == "attention" else MATMUL, KERNEL, MEMORY, HOST]
+            columns = [ATTENTION if "attention" in kind else MATMUL, KERNEL, MEMORY, HOST]
             for direction, X in enumerate(self.features(kind, dtype, shapes)):
                 if direction == BACKWARD and not backward.any():
                     continue

@@ -1,37 +1,64 @@
 """The one description of the work. Probes, predictors, search and report all read it."""
 
-from typing import NamedTuple
+from operator import itemgetter
 
 import numpy as np
 
 from raysearch.cost.attention import attention
 from raysearch.cost.block import Block, Group, Op
+from raysearch.cost.encoder import patch_embedding, projector
 from raysearch.cost.mlp import dense_mlp, expert_mlp
 from raysearch.cost.operators import OPERATORS, Num
 from raysearch.cost.parts import Parts
+from raysearch.cost.stages import DENSE, EMBEDDING, EXPERTS, HEAD, layer_blocks
 from raysearch.job import DTYPE_BYTES, Layout, Model, Workload
 from raysearch.job.presets import PRESETS
+from raysearch.job.submodels import SubModel, submodels
 from raysearch.space.layouts import Layouts, padded_vocab_size
 
 BLOCK_DIMENSIONS = (
     *("tp", "cp", "ep", "etp", "micro_batch_size", "sequence_parallel", "selective"),
-    *("cp_method", "tp_overlap", "fused_permute"),
+    *("cp_method", "tp_overlap", "fused_permute", "encoder_tp", "sharers"),
 )
 """Layouts that agree in these have the same blocks."""
 
 
-class Blocks(NamedTuple):
-    """A stage is some number of each of these."""
+class Blocks(tuple[Block, ...]):
+    """A stage is some number of each of these: four for each sub-model.
+    The names are the language model's."""
 
-    embedding: Block
-    dense: Block
-    experts: Block
-    head: Block
+    embedding, dense, experts, head = (property(itemgetter(i)) for i in (EMBEDDING, DENSE, EXPERTS, HEAD))
 
 
 def describe(workload: Workload, layouts: Layouts) -> Blocks:
-    model = workload.model
-    embedding, dense, experts, head = (Parts(workload, layouts) for _ in Blocks._fields)
+    blocks = []
+    for sub in submodels(workload):
+        parts = [Parts.of(sub, layouts, mode == "trained") for mode in sub.modes]
+        if sub.vision:
+            _encoder(sub, workload.model.hidden_size, *parts)
+        else:
+            _language(*parts)
+        for p, mode in zip(parts, sub.modes, strict=True):
+            if mode == "forward only":
+                p.block.drop_backward()
+            blocks.append(p.block)
+    return Blocks(blocks)
+
+
+def _encoder(
+    sub: SubModel, language_width: int, entry: Parts, full: Parts, windowed: Parts, head: Parts
+) -> None:
+    assert sub.vision
+    patch_embedding(entry, sub.vision)
+    for p, span in ((full, sub.vision.seq_length), (windowed, sub.vision.window)):
+        if span:
+            p.span = span
+            _layer(p, with_experts=False)
+    projector(head, sub.vision, language_width, encoder_learns=sub.mode == "trained")
+
+
+def _language(embedding: Parts, dense: Parts, experts: Parts, head: Parts) -> None:
+    model = embedding.model
     _embedding(embedding)
     if model.dense_layers:
         _layer(dense, with_experts=False)
@@ -40,7 +67,6 @@ def describe(workload: Workload, layouts: Layouts) -> Blocks:
     for _ in range(model.mtp_layers):
         _multi_token_prediction(head)
     _loss(head, owns_weight=True)
-    return Blocks(embedding.block, dense.block, experts.block, head.block)
 
 
 def _layer(p: Parts, with_experts: bool) -> None:
@@ -59,15 +85,18 @@ def vocab_part(model: Model, tp: Num) -> Num:
 def _embedding(p: Parts, owns_weight: bool = True) -> None:
     block, hidden, vocab = p.block, p.model.hidden_size, vocab_part(p.model, p.tp)
     whole = p.tokens * hidden * p.e
-    block.ops.append(Op("embedding", (p.tokens, vocab, hidden)))
+    block.ops.append(Op("embedding", (p.tokens, vocab, hidden), backward=int(p.trained)))
     gradient = p.weight(vocab * hidden) if owns_weight else p.accumulate(vocab * hidden)
     block.borrow(gradient + whole)
     if positions := p.model.learned_positions:
-        block.ops.append(Op("embedding", (p.tokens, positions, hidden)))
+        block.ops.append(Op("embedding", (p.tokens, positions, hidden), backward=int(p.trained)))
         p.weight(positions * hidden)
     block.stream(2 * whole, 2 * whole)
-    # With learned positions the sum is reduced whole, and only then split along the sequence.
-    scatters = p.sp * (not positions)
+    if p.model.vision:
+        # The image tokens take their places.
+        block.stream(2 * whole, 2 * whole * p.trained)
+    # With learned positions or images the sum is reduced whole, and only then split along the sequence.
+    scatters = p.sp * (not positions and not p.model.vision)
     block.talk("all_reduce", p.tp_group, whole, forward=1 - scatters)
     block.talk("reduce_scatter", p.tp_group, whole, forward=scatters)
     block.talk("all_gather", p.tp_group, whole, backward=p.sp)
@@ -103,22 +132,13 @@ def _multi_token_prediction(p: Parts) -> None:
     _loss(p, owns_weight=False)
 
 
-def stage_boundary(workload: Workload, x: Layouts) -> Block:
-    """Handing one micro-batch's activation to the next chunk, and its gradient back."""
-    block = Block()
-    group = Group("pp", x.pp, x.tp * x.cp * x.dp)
-    # Only the interleaved schedule computes while it sends.
-    beside_flops = np.where(x.interleaved, np.inf, 0)
-    block.talk("send_recv", group, Parts(workload, x).hidden_bytes, 1, 1, beside_flops)
-    return block
-
-
 def step_end(
     workload: Workload, x: Layouts, parameters: Num, expert_parameters: Num, shared_parameters: Num
 ) -> tuple[Block, Block, Block]:
     """What a stage does once in a step: reduce the gradients, update, and gather the weights.
 
-    `shared_parameters` are those of the embedding, on a stage that has a second copy of it elsewhere.
+    Only trained parameters count. `shared_parameters` are those of the embedding, on a stage that has a
+    second copy of it elsewhere.
     """
     reduce, update, gather = Block(), Block(), Block()
     e, grad_bytes, zero = DTYPE_BYTES[workload.dtype], workload.grad_bytes, x.zero_stage
@@ -136,7 +156,7 @@ def step_end(
     buffer = (parameters + expert_parameters) * grad_bytes
     # The buffer is zeroed, and scaled before it is reduced.
     update.stream(buffer * np.where(x.dp * x.cp > 1, 3, 1))
-    update.ops.append(Op("adam", (owned,), backward=0))
+    update.ops.append(Op("adam", (np.maximum(owned, 1),), backward=0))
     ends = Group("pp", 2, x.tp * x.cp * x.dp * np.maximum(x.pp - 1, 1))
     update.talk("all_reduce", ends, shared_parameters * grad_bytes, forward=shared_parameters > 0)
     # The gradient norm, and with sequence parallelism the gradients of norms and routers.
@@ -149,28 +169,34 @@ def step_end(
 
 def _whole_model(workload: Workload) -> list[tuple[int, Block]]:
     """The blocks of one sequence on one device, each with how often it occurs."""
-    model = workload.model
-    counts = (1, model.dense_layers, model.num_layers - model.dense_layers, 1)
+    counts = layer_blocks(workload.model).sum(1).astype(int).tolist()
     return list(zip(counts, describe(workload, Layouts.of([Layout()])), strict=True))
 
 
 def parameter_count(model: Model) -> int:
     """As model cards count them: without the vocabulary's padding or multi-token prediction."""
-    workload = Workload(model=model.replace(mtp_layers=0), seq_length=1, global_batch_size=1, dtype="bf16")
+    length = model.vision.shown.tokens if model.vision else 1
+    # Unvalidated, since the images may be longer than a table of learned positions.
+    workload = Workload.model_construct(
+        model=model.replace(mtp_layers=0), seq_length=length, global_batch_size=1, dtype="bf16"
+    )
     total = sum(n * np.sum(block.parameters + block.expert_parameters) for n, block in _whole_model(workload))
     table, padded = (rows * model.hidden_size for rows in (model.vocab_size, vocab_part(model, 1)))
     total += table * (1 if model.tied_embeddings else 2) - 2 * padded
     if model.experts and model.experts.router_bias:
         total += model.experts.count * (model.num_layers - model.dense_layers)
-    return round(float(total))
+    return round(float(total)) + model.minor_parameters
 
 
 def model_flops(workload: Workload) -> float:
     """Useful FLOPs of a step, as Megatron counts them for MFU: causal attention, and no recompute."""
     ideal = workload.replace(stack=workload.stack.replace(flash_attention=True, fused_kernels=True))
-    forward = sum(
-        n * np.sum(op.forward * OPERATORS[op.kind].demand(PRESETS["cpu"], 2, *op.shape)[0].flops)
+    total = sum(
+        n
+        * np.sum(
+            (op.forward + 2 * op.backward) * OPERATORS[op.kind].demand(PRESETS["cpu"], 2, *op.shape)[0].flops
+        )
         for n, block in _whole_model(ideal)
         for op in block.ops
     )
-    return 3 * float(forward) * workload.global_batch_size
+    return float(total) * workload.global_batch_size

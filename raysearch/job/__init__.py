@@ -6,6 +6,7 @@ from raysearch.job.layout import CP_METHODS, RECOMPUTE_MODES, Layout
 from raysearch.job.model import Experts, LatentAttention, Model
 from raysearch.job.stack import Stack
 from raysearch.job.value import Value
+from raysearch.job.vision import Images, Projector, Vision
 
 __all__ = [
     "CP_METHODS",
@@ -17,11 +18,14 @@ __all__ = [
     "Experts",
     "Framework",
     "Hardware",
+    "Images",
     "Job",
     "LatentAttention",
     "Layout",
     "Model",
+    "Projector",
     "Stack",
     "Value",
+    "Vision",
     "Workload",
 ]

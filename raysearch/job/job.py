@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from raysearch.job.hardware import Hardware
 from raysearch.job.layout import Layout
+from raysearch.job.limit import Limit
 from raysearch.job.model import Model
 from raysearch.job.stack import Stack
 from raysearch.job.value import Size, Value
@@ -37,6 +38,11 @@ class Workload(Value):
             raise ValueError(
                 f"seq_length {self.seq_length} is longer than the model's {positions} learned positions"
             )
+        if (vision := self.model.vision) and vision.shown.tokens > self.seq_length:
+            raise ValueError(
+                f"a sample's images take {vision.shown.tokens:,} tokens, more than seq_length "
+                f"{self.seq_length}"
+            )
         return self
 
     @property
@@ -65,3 +71,5 @@ class Job(Value):
     """Whose flags must be able to express the layout."""
     fix: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     """The values that the user allows for some dimensions, coded as in `space.Layouts`."""
+    limits: tuple[Limit, ...] = ()
+    """What the other flags of the user's script demand of a layout."""

@@ -7,6 +7,39 @@ from pydantic import Field
 from raysearch.job.value import Value
 
 
+class Unknown(Value):
+    """A value that only running the script would give."""
+
+    text: str
+    """What stands for it in the arguments, as the script spells it: `$(date +%F)`, `${DATA_PATH}`."""
+    where: str
+    """The file and the line."""
+    why: str
+    variable: str | None = None
+    """The name under which `--env` can supply it. A number is a positional argument."""
+    shell: str | None = None
+    """Shell text that works it out again, if it only asks for such a thing as the date."""
+
+    def __str__(self) -> str:
+        if self.variable and self.variable.isdigit():
+            supply = "Give the script's arguments after its name"
+        else:
+            supply = f"Pass --env {self.variable or 'NAME'}=VALUE"
+        return f"{self.where}: {self.why}. {supply}, or give the training command after `--`"
+
+
+class Launcher(Value):
+    """What starts the ranks. Trials do not use it; best.sh does."""
+
+    program: tuple[str, ...] = ()
+    """Such as ("torchrun",). Empty where the script starts Python itself."""
+    nodes: int | None = None
+    per_node: int | None = None
+    master_addr: str | None = None
+    master_port: str | None = None
+    node_rank: str | None = None
+
+
 class Launch(Value):
     entry_point: str
     """The Python file that each rank runs, or with `module` its module."""
@@ -21,3 +54,12 @@ class Launch(Value):
     """The interpreter of the ranks; null for the one that runs raysearch on that node."""
     setup: str | None = None
     """A shell command of the user's that comes first in each rank, such as sourcing CANN's set_env.sh."""
+    launcher: Launcher = Launcher()
+    mm_model: str | None = Field(None, repr=False)
+    """The text of MindSpeed-MM's --mm-model JSON."""
+    prelude: tuple[str, ...] = ()
+    """The script's own set-up commands, such as `conda activate x`. Only best.sh repeats them."""
+    unknowns: tuple[Unknown, ...] = ()
+    """Those that the arguments still hold."""
+    secrets: dict[str, str] = Field(default_factory=dict, exclude=True, repr=False)
+    """Values that must not be written anywhere, by the name of the variable that holds each."""

@@ -1,15 +1,28 @@
 """One way of spreading a training step over devices."""
 
-from typing import Literal, get_args
+import re
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from raysearch.job.model import MAX_LAYERS, is_unset
 from raysearch.job.value import Size, Value, Whole
 
 Recompute = Literal["none", "selective", "full"]
 RECOMPUTE_MODES: tuple[Recompute, ...] = get_args(Recompute)
 CpMethod = Literal["all_gather", "ring", "ulysses"]
 CP_METHODS: tuple[CpMethod, ...] = get_args(CpMethod)
+
+
+def _split_text(value: object) -> object:
+    return re.split(r"\s*[+,]\s*", value) if isinstance(value, str) else value
+
+
+LayersByStage = Annotated[
+    tuple[Annotated[Whole, Field(ge=0, le=MAX_LAYERS)], ...],
+    BeforeValidator(_split_text),
+    Field(max_length=MAX_LAYERS),
+]
 
 
 class Layout(Value):
@@ -47,14 +60,42 @@ class Layout(Value):
     """Whether tp's collectives are cut up and hidden behind their matrix products (MC2 on Ascend)."""
     fused_permute: bool = False
     """Whether tokens are sorted to their experts by fused kernels."""
+    encoder_pp: Whole = Field(0, ge=0, le=256, exclude_if=is_unset)
+    """Stages of a vision encoder on devices of its own, which come first. 0 if it shares the pipeline."""
+    encoder_tp: Size | None = Field(None, exclude_if=is_unset)
+    """Its tensor-parallel size on those devices. tp, pp and dp are then the language model's alone."""
+    encoder_dp: Size | None = Field(None, exclude_if=is_unset)
+    """Its replicas there: a multiple of dp, since several may share the images of one micro-batch."""
+    encoder_recompute: bool = Field(False, exclude_if=is_unset)
+    """Whether all the encoder's layers are computed again. `recompute` is the language model's."""
+    encoder_layers: LayersByStage = Field((), exclude_if=is_unset)
+    """The encoder's layers on each of the encoder_pp + pp stages; empty for the even split."""
+    language_layers: LayersByStage = Field((), exclude_if=is_unset)
+    """The language model's on the same stages."""
+
+    @property
+    def encoder_devices(self) -> int:
+        """Those that hold nothing else."""
+        return self.encoder_pp * (self.encoder_tp or 1) * (self.encoder_dp or 1)
+
+    @property
+    def stages(self) -> int:
+        return self.encoder_pp + self.pp
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.cp * self.dp * self.pp
+        return self.encoder_devices + self.tp * self.cp * self.dp * self.pp
+
+    def ranks_of(self, stage: int) -> range:
+        """Megatron orders ranks with the pipeline slowest."""
+        if stage < self.encoder_pp:
+            width, before = self.encoder_devices // self.encoder_pp, 0
+        else:
+            width, before, stage = self.tp * self.cp * self.dp, self.encoder_devices, stage - self.encoder_pp
+        return range(before + stage * width, before + (stage + 1) * width)
 
     def stage_of(self, rank: int) -> int:
-        """Megatron orders ranks with the pipeline slowest."""
-        return rank // (self.world_size // self.pp)
+        return next(stage for stage in range(self.stages) if rank in self.ranks_of(stage))
 
     def __str__(self) -> str:
         degrees = ("dp", "tp", "pp", "vpp", "cp", "ep")
@@ -75,4 +116,13 @@ class Layout(Value):
         if self.recompute != "none":
             layers = f":{self.recompute_num_layers}" if self.recompute_num_layers else ""
             words.append(f"recompute={self.recompute}{layers}")
+        if self.encoder_pp:
+            own = {"dp": self.encoder_dp, "tp": self.encoder_tp, "pp": self.encoder_pp}
+            shown = [f"{name}={size}" for name, size in own.items() if name == "dp" or size != 1]
+            words.append(f"encoder({' '.join(shown)})")
+        if self.encoder_recompute:
+            words.append("encoder-recompute")
+        for name, sizes in (("encoder", self.encoder_layers), ("language", self.language_layers)):
+            if sizes:
+                words.append(f"{name}={'+'.join(map(str, sizes))}")
         return " ".join(words)

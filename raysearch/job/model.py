@@ -1,12 +1,20 @@
-"""The shape of a decoder-only transformer."""
+"""The shape of a decoder-only transformer, with the vision encoder that may come before it."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from raysearch.job.value import Size, Value, Whole
+from raysearch.job.vision import Vision
 
 MAX_LAYERS = 1024
+Part = Literal["encoder", "projector", "language"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+
+def is_unset(value: object) -> bool:
+    """What only a multimodal job needs is left out of a text-only one's JSON."""
+    return not value
 
 
 class Experts(Value):
@@ -74,6 +82,17 @@ class Model(Value):
     """Null for ordinary attention."""
     mtp_layers: Whole = Field(0, ge=0, le=8)
     """Multi-token prediction depth. Each adds a layer and another pass through the output layer."""
+    vision: Vision | None = Field(None, exclude_if=is_unset)
+    """Null for a text-only model. All the fields above are the language model's."""
+    frozen: tuple[Part, ...] = Field((), exclude_if=is_unset)
+    """The parts whose weights are not trained."""
+    minor_parameters: Whole = Field(0, ge=0, le=2**32, exclude_if=is_unset)
+    """In small vectors that are counted but not costed, such as further norms and layer scales."""
+
+    @field_validator("frozen")
+    @classmethod
+    def _in_order(cls, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        return tuple(part for part in PARTS if part in parts)
 
     @model_validator(mode="after")
     def _consistent(self) -> "Model":
@@ -96,6 +115,10 @@ class Model(Value):
                 f"{experts.leading_dense_layers} leading dense layers leave none of the "
                 f"{self.num_layers} layers for the experts"
             )
+        if self.frozen and not self.vision:
+            raise ValueError("only a model with a vision encoder can have frozen parts")
+        if self.frozen == PARTS:
+            raise ValueError("with every part frozen there is nothing to train")
         return self
 
     @property
@@ -118,4 +141,9 @@ class Model(Value):
     def cropped(self, num_layers: int) -> "Model":
         """The same model with only some layers, all of the kind that its last layer is."""
         experts = self.experts and self.experts.replace(leading_dense_layers=0)
-        return self.replace(num_layers=num_layers, experts=experts, mtp_layers=0)
+        vision = self.vision
+        if vision and (depth := min(num_layers, vision.num_layers)) < vision.num_layers:
+            # With two layers or more, the encoder keeps one of each kind.
+            full = (depth - 1,) * (depth > 1 and bool(vision.full_attention_layers))
+            vision = vision.replace(num_layers=depth, full_attention_layers=full)
+        return self.replace(num_layers=num_layers, experts=experts, mtp_layers=0, vision=vision)

@@ -1,10 +1,15 @@
 """How the training software executes a model, whatever the layout. The defaults are the built-in trainer."""
 
+import math
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field
 
 from raysearch.job.value import Value
+
+# A judgement, not a measurement: a feature that is worth a flag moves a step by a tenth or so.
+_LOG_DOUBT_PER_FEATURE = 0.2
 
 
 class Stack(Value):
@@ -24,3 +29,10 @@ class Stack(Value):
     """Whether ZeRO-1 gathers weights during the first forward pass."""
     routing_spread: float = Field(0.15, ge=0, le=10)
     """Standard deviation of an expert's load over its mean; 0 if routing is forced to be even."""
+    unmodelled: tuple[str, ...] = ()
+    """Features that change time or memory in ways that the description leaves out."""
+
+    def widening(self, log_half_widths: Iterable[float]) -> list[float]:
+        """The factor by which the unmodelled features move the ends of each interval of step times."""
+        doubt = _LOG_DOUBT_PER_FEATURE * math.sqrt(len(self.unmodelled))
+        return [math.exp(math.hypot(half, doubt) - half) for half in log_half_widths]

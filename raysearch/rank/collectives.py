@@ -23,24 +23,30 @@ def groups_of(probe: CollectiveProbe, world_size: int, local_size: int) -> list[
     ]
 
 
-def _call(device: Device, probe: CollectiveProbe, group: Any) -> Callable[[], object]:
-    size = probe.group_size
-    whole = torch.zeros(max(probe.payload_bytes // (4 * size), 1) * size, device=device.torch_device)
-    if probe.op == "all_reduce":
-        return lambda: dist.all_reduce(whole, group=group)
-    part = whole.new_zeros(len(whole) // size)
-    if probe.op == "all_gather":
-        return lambda: dist.all_gather_into_tensor(whole, part, group=group)
-    if probe.op == "reduce_scatter":
-        return lambda: dist.reduce_scatter_tensor(part, whole, group=group)
-    received = torch.empty_like(whole)
-    if probe.op == "all_to_all":
-        return lambda: dist.all_to_all_single(received, whole, group=group)
+def exchange(op: str, sent: torch.Tensor, group: Any) -> tuple[Callable[[], object], torch.Tensor]:
+    """The call of a collective, and the tensor that it fills."""
+    size = dist.get_world_size(group)
+    if op == "all_reduce":
+        return lambda: dist.all_reduce(sent, group=group), sent
+    lengths = {"all_gather": len(sent) * size, "reduce_scatter": len(sent) // size}
+    received = sent.new_zeros(lengths.get(op, len(sent)))
+    if op == "all_gather":
+        return lambda: dist.all_gather_into_tensor(received, sent, group=group), received
+    if op == "reduce_scatter":
+        return lambda: dist.reduce_scatter_tensor(received, sent, group=group), received
+    if op == "all_to_all":
+        return lambda: dist.all_to_all_single(received, sent, group=group), received
 
     # Neighbouring stages send an activation one way and a gradient the other at the same time.
     peer = dist.get_global_rank(group, 1 - dist.get_rank(group))
-    ops = [dist.P2POp(dist.isend, whole, peer, group), dist.P2POp(dist.irecv, received, peer, group)]
-    return lambda: [request.wait() for request in dist.batch_isend_irecv(ops)]
+    ops = [dist.P2POp(dist.isend, sent, peer, group), dist.P2POp(dist.irecv, received, peer, group)]
+    return lambda: [request.wait() for request in dist.batch_isend_irecv(ops)], received
+
+
+def _call(device: Device, probe: CollectiveProbe, group: Any) -> Callable[[], object]:
+    share = max(probe.payload_bytes // (4 * probe.group_size), 1)
+    count = share if probe.op == "all_gather" else share * probe.group_size
+    return exchange(probe.op, torch.zeros(count, device=device.torch_device), group)[0]
 
 
 def time_collective(device: Device, probe: CollectiveProbe, group: Any) -> CollectiveTiming:

@@ -29,6 +29,12 @@ def attend(
     return output.permute(2, 0, 1, 3)
 
 
+def attend_to_all(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The same with no mask."""
+    query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value).permute(2, 0, 1, 3)
+
+
 class Norm(torch.nn.Module):
     def __init__(self, device: Device, config: Any, hidden_size: int, eps: float, **_: object) -> None:
         super().__init__()

@@ -25,7 +25,12 @@ _INIT_STD = 0.02
 
 
 def enter_layout(layout: Layout) -> None:
-    """Make Megatron's process groups. The default group must exist."""
+    """The default process group must exist."""
+    make_groups(layout)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def make_groups(layout: Layout) -> None:
     mend_megatron()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
@@ -36,7 +41,6 @@ def enter_layout(layout: Layout) -> None:
         expert_tensor_parallel_size=layout.etp,
         create_gloo_process_groups=False,
     )
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
 def transformer_config(workload: Workload, layout: Layout, **settings: Any) -> Any:
@@ -138,7 +142,7 @@ def build_chunks(device: Device, workload: Workload, layout: Layout, config: Any
         vp_stage = index if layout.vpp > 1 else None
         chunk = GPTModel(
             config,
-            _block_spec(device, layout, config, vp_stage),
+            block_spec(device, layout, config, vp_stage),
             vocab_size=int(padded_vocab_size(model, layout.tp)),
             max_sequence_length=model.learned_positions or workload.seq_length,
             pre_process=stage == 0 and index == 0,
@@ -150,12 +154,12 @@ def build_chunks(device: Device, workload: Workload, layout: Layout, config: Any
         if device.kind != "cpu":
             # Routers and position tables are born on the CPU.
             chunk.to(device.torch_device)
-        _seed_weights(chunk, model, layout, get_transformer_layer_offset(config, vp_stage))
+        seed_weights(chunk, model, layout, get_transformer_layer_offset(config, vp_stage))
         chunks.append(chunk if workload.dtype == "fp32" else Float16Module(config, chunk))
     return chunks
 
 
-def _block_spec(device: Device, layout: Layout, config: Any, vp_stage: int | None) -> Any:
+def block_spec(device: Device, layout: Layout, config: Any, vp_stage: int | None) -> Any:
     norm = ModuleSpec(module=Norm, params={"device": device})
     core = ModuleSpec(module=CoreAttention, params={"device": device, "cp_method": layout.cp_method})
     block = get_gpt_decoder_block_spec(config, use_transformer_engine=False, vp_stage=vp_stage)
@@ -172,7 +176,7 @@ def _block_spec(device: Device, layout: Layout, config: Any, vp_stage: int | Non
 
 
 @torch.no_grad()
-def _seed_weights(chunk: Any, model: Model, layout: Layout, first_layer: int) -> None:
+def seed_weights(chunk: Any, model: Model, layout: Layout, first_layer: int) -> None:
     """Draw each whole matrix from a seed of its model-wide name, and keep this rank's part."""
     local_experts = model.experts.count // layout.ep if model.experts else 0
     offsets = {

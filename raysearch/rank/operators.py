@@ -17,7 +17,7 @@ from megatron.core.transformer.moe.moe_utils import permute, unpermute
 from raysearch.journal.records import OperatorProbe, OperatorTiming
 from raysearch.rank.devices import Device
 from raysearch.rank.devices.base import DTYPES
-from raysearch.rank.layers import attend
+from raysearch.rank.layers import attend, attend_to_all
 
 _SECONDS_PER_PROBE = 0.1
 _MIN_REPEATS, _MAX_REPEATS = 3, 25
@@ -31,6 +31,8 @@ class Tensors:
     def __init__(self, device: Device, dtype: str) -> None:
         self.device, self.dtype = device, DTYPES[dtype]
         self.inputs: list[torch.Tensor] = []
+        self.updated: list[torch.Tensor] = []
+        """What an operator that returns nothing changes in place."""
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device.torch_device).uniform_(-1, 1)
@@ -46,6 +48,11 @@ class Tensors:
 def _linear(make: Tensors, rows: int, width_in: int, width_out: int) -> Forward:
     x, weight = make.input(rows, width_in), make.input(width_out, width_in)
     return lambda: torch.matmul(x, weight.t())
+
+
+def _batched_matmul(make: Tensors, batch: int, rows: int, width_in: int, width_out: int) -> Forward:
+    left, right = make.input(batch, rows, width_in), make.input(batch, width_in, width_out)
+    return lambda: torch.bmm(left, right)
 
 
 def _attention(
@@ -91,6 +98,11 @@ def _cross_entropy(make: Tensors, rows: int, vocab: int) -> Forward:
     return lambda: vocab_parallel_cross_entropy(logits, labels)
 
 
+def _full_attention(make: Tensors, batch: int, heads: int, length: int, width: int) -> Forward:
+    query, key, value = (make.input(length, batch, heads, width) for _ in range(3))
+    return lambda: attend_to_all(query, key, value)
+
+
 def _route(make: Tensors, rows: int, experts: int, topk: int, width: int) -> Forward:
     x, logits = make.input(rows, width), make.input(rows, experts)
 
@@ -108,6 +120,7 @@ def _route(make: Tensors, rows: int, experts: int, topk: int, width: int) -> For
 def _stream(make: Tensors, moved_bytes: int) -> Forward:
     # Two reads and a write of four bytes for each element.
     total, more = (make.random(max(moved_bytes // 12, 1), dtype=torch.float32) for _ in range(2))
+    make.updated.append(total)
 
     def forward() -> None:
         total.add_(more)
@@ -117,14 +130,17 @@ def _stream(make: Tensors, moved_bytes: int) -> Forward:
 
 def _adam(make: Tensors, elements: int) -> Forward:
     weight = make.random(elements, dtype=torch.float32).requires_grad_()
-    weight.grad = grad = make.random(elements, dtype=torch.float32)
+    grad = make.random(elements, dtype=torch.float32)
     optimizer = torch.optim.AdamW([weight], fused=make.device.fused_adam, foreach=False)
     half = weight.detach().to(make.dtype)
+    make.updated.append(weight.detach())
 
     def forward() -> None:
         torch.norm(grad)
         grad.copy_(grad * -1.0)  # clipping
+        weight.grad = grad
         optimizer.step()
+        weight.grad = None
         if half.dtype != weight.dtype:
             half.copy_(weight.detach())
 
@@ -134,7 +150,9 @@ def _adam(make: Tensors, elements: int) -> Forward:
 CASES: MappingProxyType[str, Callable[..., Forward]] = MappingProxyType(
     {
         "linear": _linear,
+        "batched_matmul": _batched_matmul,
         "attention": _attention,
+        "full_attention": _full_attention,
         "rms_norm": _rms_norm,
         "layer_norm": _layer_norm,
         "gelu": _activation(F.gelu, inputs=1),

@@ -42,8 +42,9 @@ def _same_on_every_rank(objects: list[Any], mine: Any, group: Any = None) -> Non
 def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
     from megatron.core.transformer.moe.experts import SequentialMLP
 
+    from raysearch.rank.multimodal import trainer_of
     from raysearch.rank.tasks import process_group
-    from raysearch.rank.trainer import EQUAL_SHARES, Trainer
+    from raysearch.rank.trainer import EQUAL_SHARES
 
     run_experts = SequentialMLP.forward
 
@@ -65,7 +66,9 @@ def traced_peak_bytes(device: Device, probe: TrainingProbe) -> int:
         FakeTensorMode(allow_non_fake_inputs=True),
         _ShapeTracker(seen, limit_bytes=sys.maxsize),
     ):
-        trainer = Trainer(device, probe.workload, probe.layout, lambda: None, **EQUAL_SHARES)
+        trainer = trainer_of(probe.workload)(
+            device, probe.workload, probe.layout, lambda: None, **EQUAL_SHARES
+        )
         # An update first, to make the optimizer's state.
         trainer.optimizer.step()
         seen.peak_bytes = 0

@@ -14,12 +14,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from raysearch.job import Layout
+from raysearch.journal.checks import CheckProbe
 from raysearch.journal.messages import Event, Measured, Task, Working
 from raysearch.journal.records import CollectiveProbe, OperatorProbe, Setup, TrainingProbe
+from raysearch.rank.checking.checker import Checker, needs_whole_gang
 from raysearch.rank.collectives import groups_of, time_collective
 from raysearch.rank.devices import Device
 from raysearch.rank.mends import filled_receives
 from raysearch.rank.model import enter_layout
+from raysearch.rank.multimodal import trainer_of
 from raysearch.rank.operators import keep_busy, time_operator
 from raysearch.rank.trainer import train
 
@@ -76,6 +79,8 @@ class Worker:
             self._operators(task)
         elif isinstance(task.probes[0], CollectiveProbe):
             self._collectives(task)
+        elif isinstance(task.probes[0], CheckProbe):
+            self._checks(task)
         else:
             for index, probe in enumerate(task.probes):
                 assert isinstance(probe, TrainingProbe)
@@ -86,7 +91,7 @@ class Worker:
         store, count = next(self._stores), len(task.probes)
         with process_group(self.device.backend, dist.HashStore(), 0, 1):
             enter_layout(Layout())
-            while (index := store.add("taken", 1) - 1) < count:
+            while self.rank not in task.idle_ranks and (index := store.add("taken", 1) - 1) < count:
                 probe = task.probes[index]
                 assert isinstance(probe, OperatorProbe)
                 self.emit(Working(probe_index=index))
@@ -110,6 +115,15 @@ class Worker:
                     self.emit(Measured(probe_index=index, outcome=timing))
         self._release()
 
+    def _checks(self, task: Task) -> None:
+        checker = Checker(self.device, next(self._stores), self.rank, self.world_size, self.local_size)
+        together = (next(self._stores), self.rank, self.world_size)
+        with process_group(
+            self.device.backend, *(together if needs_whole_gang(task) else (dist.HashStore(), 0, 1))
+        ):
+            checker.execute(task, self.emit)
+        self._release()
+
     def _training(self, index: int, probe: TrainingProbe, seconds: float) -> None:
         store, world_size = next(self._stores), probe.layout.world_size
         if probe.fake_rank is not None:
@@ -129,7 +143,7 @@ class Worker:
 
         self.emit(Working(probe_index=index))
         with group:
-            report = train(self.device, probe, seconds, beat)
+            report = train(trainer_of(probe.workload), self.device, probe, seconds, beat)
             if self.rank == 0:
                 self.emit(Measured(probe_index=index, outcome=report))
         self._release()

@@ -44,16 +44,12 @@ class Trainer:
         """`settings` go to Megatron's TransformerConfig."""
         self.device, self.workload, self.layout, self.beat = device, workload, layout, beat
         self.steps = 0
-        enter_layout(layout)
-        config = transformer_config(workload, layout, **settings)
+        config, chunks = self.build(**settings)
         sharded = layout.zero_stage == 1
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=workload.grad_bytes == 4, use_distributed_optimizer=sharded
         )
-        self.chunks = [
-            DistributedDataParallel(config, ddp_config, chunk)
-            for chunk in build_chunks(device, workload, layout, config)
-        ]
+        self.chunks = [DistributedDataParallel(config, ddp_config, chunk) for chunk in chunks]
         optimizer_config = OptimizerConfig(
             lr=1e-5,
             bf16=config.bf16,
@@ -63,26 +59,49 @@ class Trainer:
             use_distributed_optimizer=sharded,
         )
         self.optimizer = get_megatron_optimizer(optimizer_config, self.chunks, use_gloo_process_groups=False)
-        for group in self.optimizer.param_groups:
+        for group in (group for each in self.optimizer.chained_optimizers for group in each.param_groups):
             # Real jobs have Transformer Engine's fused Adam; torch's default would make temporaries.
             group["fused"], group["foreach"] = device.fused_adam, False
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
+        self.prepare()
 
-    def step(self) -> tuple[float, float]:
-        """Train on one global batch. Returns this rank's share of the loss, and the gradient norm."""
-        for chunk in self.chunks:
-            chunk.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        losses = get_forward_backward_func()(
+    def build(self, **settings: Any) -> tuple[Any, list[Any]]:
+        """Megatron's config, and this rank's chunks of the model."""
+        enter_layout(self.layout)
+        config = transformer_config(self.workload, self.layout, **settings)
+        return config, build_chunks(self.device, self.workload, self.layout, config)
+
+    def prepare(self) -> None:
+        """Called once the optimizer exists."""
+
+    def passes(self) -> list[torch.Tensor]:
+        """All the forward and backward passes of a step, and the summed loss of each micro-batch."""
+        losses: list[torch.Tensor] = get_forward_backward_func()(
             forward_step_func=self._forward,
-            data_iterator=[self._batches() for _ in self.chunks],
+            data_iterator=[self.batches() for _ in self.chunks],
             model=self.chunks,
             num_microbatches=self.workload.micro_batches(self.layout),
             seq_length=self.workload.seq_length,
             micro_batch_size=self.layout.micro_batch_size,
             forward_only=False,
         )
+        return losses
+
+    def replica(self) -> int:
+        return int(parallel_state.get_data_parallel_rank())
+
+    def first_sample(self) -> int:
+        """Of this replica, in this step."""
+        batch = self.workload.global_batch_size
+        return self.steps * batch + self.replica() * (batch // self.layout.dp)
+
+    def step(self) -> tuple[float, float]:
+        """Train on one global batch. Returns this rank's share of the loss, and the gradient norm."""
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        losses = self.passes()
         _, grad_norm, _ = self.optimizer.step()
         self.steps += 1
         loss = float(sum(losses)) / (self.workload.tokens * self.layout.tp)
@@ -97,11 +116,10 @@ class Trainer:
         # Its cache holds on to process groups, and so to their threads and sockets.
         RotaryEmbedding.forward.cache_clear()
 
-    def _batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         """Each sample comes from a seed of its index, so that every layout sees the same batches."""
         workload, layout = self.workload, self.layout
-        share = workload.global_batch_size // layout.dp
-        first = self.steps * workload.global_batch_size + parallel_state.get_data_parallel_rank() * share
+        first, share = self.first_sample(), workload.global_batch_size // layout.dp
         generator = torch.Generator("cpu")
         for start in range(first, first + share, layout.micro_batch_size):
             samples = [
@@ -127,7 +145,9 @@ def _loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch
     return total, count, total.detach().clone()
 
 
-def train(device: Device, probe: TrainingProbe, seconds: float, beat: Callable[[], None]) -> TrainingReport:
+def train(
+    kind: type[Trainer], device: Device, probe: TrainingProbe, seconds: float, beat: Callable[[], None]
+) -> TrainingReport:
     """Warm up, then time steps for about `seconds`. Every rank returns the same report."""
     real = probe.fake_rank is None
     history: list[tuple[float, float]] = []
@@ -157,9 +177,7 @@ def train(device: Device, probe: TrainingProbe, seconds: float, beat: Callable[[
 
     with device.observe(int(probe.memory_gib * GIB) if probe.memory_gib else None) as seen:
         # A lone rank gets its own tokens back from every peer, which would multiply any imbalance.
-        trainer = Trainer(
-            device, probe.workload, probe.layout, beat, moe_router_force_load_balancing=not real
-        )
+        trainer = kind(device, probe.workload, probe.layout, beat, moe_router_force_load_balancing=not real)
         for _ in range(WARM_UP_STEPS):
             seen.peak_bytes = 0
             step()

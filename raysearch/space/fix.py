@@ -3,15 +3,20 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 from pydantic import ValidationError
 
 from raysearch.errors import InputError
-from raysearch.job import Layout
-from raysearch.space.layouts import Layouts
+from raysearch.job import Job, Layout
+from raysearch.space.layouts import LISTS, Layouts
+from raysearch.space.legal import MAX_ENCODER_STAGES
 
 _ALIASES = {"mbs": "micro_batch_size", "sp": "sequence_parallel", "zero": "zero_stage"}
-_STAGE_SIZES = ("first_stage_layers", "last_stage_layers")
+_ALIASES |= {"encoder": "encoder_layers", "language": "language_layers"}
+_STAGE_SIZES = ("first_stage_layers", "last_stage_layers", *LISTS)
+PLACEMENTS = MappingProxyType({"pipeline": (0,), "separate": tuple(range(1, MAX_ENCODER_STAGES + 1))})
+"""`placement` is shorthand for these values of encoder_pp."""
 
 
 def dimension(name: str, allowed: Iterable[str] = Layout.model_fields) -> str:
@@ -44,15 +49,31 @@ def read_fix(pairs: Iterable[tuple[str, str | list[str]]]) -> dict[str, tuple[in
     """Dimensions with their allowed values, coded as in `Layouts`. A later pair replaces an earlier one."""
     fix = {}
     for name, values in pairs:
-        key = dimension(name, [field for field in Layout.model_fields if field not in _STAGE_SIZES])
+        key = dimension(
+            name, ["placement", *(field for field in Layout.model_fields if field not in _STAGE_SIZES)]
+        )
         words = values.split(",") if isinstance(values, str) else values
         if not words:
             raise InputError(f"fix gives no values for {key}")
+        if key == "placement":
+            if wrong := [word for word in words if word.strip().lower() not in PLACEMENTS]:
+                raise InputError(f"placement={wrong[0]}: should be {' or '.join(PLACEMENTS)}")
+            fix["encoder_pp"] = tuple(sorted({n for word in words for n in PLACEMENTS[word.strip().lower()]}))
+            continue
         coded = Layouts.of(_layout({key: word.strip().lower()}) for word in words)
         fix[key] = tuple(sorted(set(getattr(coded, key).tolist())))
     return fix
 
 
 def read_layout(text: str) -> Layout:
-    pairs = map(split_pair, re.split(r"[\s,]+", text.strip()))
+    pairs = map(split_pair, re.split(r"[\s,]+(?![\s,\d])", text.strip()))
     return _layout({dimension(name): value.lower() for name, value in pairs})
+
+
+def allowed_by_fix(job: Job, layout: Layout) -> bool:
+    row = Layouts.of([layout])
+    coded = {**vars(row), "etp": row.expert_tp}
+    return all(
+        coded[name][0] in values or (name == "cp_method" and layout.cp == 1)
+        for name, values in job.fix.items()
+    )

@@ -36,48 +36,65 @@ def _common(workload: Workload, layout: Layout) -> Flags:
     }
 
 
-def _megatron(model: Model, layout: Layout) -> Flags:
+def layout_flags(framework: Framework, workload: Workload, layout: Layout) -> Flags:
+    """All but those that deal the layers to the stages."""
+    if framework == "mindspeed":
+        algorithms = {"all_gather": "kvallgather", "ring": "megatron", "ulysses": "ulysses"}
+        return _common(workload, layout) | {
+            "context-parallel-algo": layout.cp_method and f"{algorithms[layout.cp_method]}_cp_algo",
+            "use-ascend-mc2": layout.tp_overlap,
+            "use-fused-moe-token-permute-and-unpermute": layout.fused_permute,
+        }
     methods = {"all_gather": "all_gather", "ring": "p2p", "ulysses": "a2a", None: None}
-    flags: Flags = {
+    return _common(workload, layout) | {
         "cp-comm-type": methods[layout.cp_method],
         "tp-comm-overlap": layout.tp_overlap,
         "moe-permute-fusion": layout.fused_permute,
     }
-    if layout.vpp == 1:
-        flags["decoder-first-pipeline-num-layers"] = layout.first_stage_layers
-        flags["decoder-last-pipeline-num-layers"] = layout.last_stage_layers
-    elif layout.first_stage_layers:
-        flags["pipeline-model-parallel-layout"] = pipeline_layout_text(model, layout)
-    else:
-        flags["num-layers-per-virtual-pipeline-stage"] = model.num_layers // (layout.pp * layout.vpp)
-    return flags
 
 
-def _mindspeed(model: Model, layout: Layout) -> Flags:
-    methods = {"all_gather": "kvallgather", "ring": "megatron", "ulysses": "ulysses"}
-    flags: Flags = {
-        "context-parallel-algo": layout.cp_method and f"{methods[layout.cp_method]}_cp_algo",
-        "use-ascend-mc2": layout.tp_overlap,
-        "use-fused-moe-token-permute-and-unpermute": layout.fused_permute,
-    }
+def stage_flags(framework: Framework, model: Model, layout: Layout, layer_list: bool = True) -> Flags:
+    """`layer_list` is whether MindSpeed is MindSpeed-LLM, which alone has --num-layer-list."""
     sizes = layers_by_chunk(model.num_layers, layout)
+    if not layout.first_stage_layers:
+        return {"num-layers-per-virtual-pipeline-stage": layout.vpp > 1 and sizes[0]}
+    if layout.vpp == 1 and framework == "mindspeed" and layer_list:
+        return {"num-layer-list": ",".join(map(str, sizes))}
     if layout.vpp == 1:
-        flags["num-layer-list"] = layout.first_stage_layers and ",".join(map(str, sizes))
-        return flags
-    flags["num-layers-per-virtual-pipeline-stage"] = size = sizes[1]
-    if layout.first_stage_layers:
-        # No-op layers fill the end chunks, and count in --num-layers.
-        flags["num-layers"] = padded = size * len(sizes)
-        noops = [*range(size - sizes[0]), *range(padded - size + sizes[-1], padded)]
-        flags["noop-layers"] = ",".join(map(str, noops))
-    return flags
+        # Given both for two stages, Megatron 0.12 divides by the zero stages that are left.
+        last = layout.pp > 2 and sizes[-1]
+        return {"decoder-first-pipeline-num-layers": sizes[0], "decoder-last-pipeline-num-layers": last}
+    if framework == "megatron":
+        return {"pipeline-model-parallel-layout": pipeline_layout_text(model, layout)}
+    # No-op layers fill the end chunks. They count in --num-layers and in --first-k-dense-replace,
+    # so they come after any dense layers of the first chunk.
+    size, dense = sizes[1], model.experts.leading_dense_layers if model.experts else 0
+    padded, start = size * len(sizes), sizes[0] if dense else 0
+    noops = [*range(start, start + size - sizes[0]), *range(padded - size + sizes[-1], padded)]
+    flags: Flags = {
+        "num-layers-per-virtual-pipeline-stage": size,
+        "num-layers": padded,
+        "noop-layers": ",".join(map(str, noops)),
+    }
+    return flags | ({"first-k-dense-replace": dense + size - sizes[0]} if dense > sizes[0] else {})
+
+
+def multimodal_flags(layout: Layout) -> Flags:
+    """MindSpeed-MM takes the stages and the recompute from its model JSON."""
+    return {"dist-train": layout.encoder_pp > 0} | {
+        f"recompute-{name}": None for name in ("granularity", "method", "num-layers")
+    }
 
 
 def framework_args(framework: Framework, workload: Workload, layout: Layout) -> list[str]:
     """The flags that select this layout and keep the global batch as it is."""
-    dialect = _mindspeed if framework == "mindspeed" else _megatron
+    flags = layout_flags(framework, workload, layout)
+    if workload.model.vision:
+        flags |= multimodal_flags(layout)
+    else:
+        flags |= stage_flags(framework, workload.model, layout)
     words = []
-    for name, value in (_common(workload, layout) | dialect(workload.model, layout)).items():
+    for name, value in flags.items():
         if value:
             words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
     return words

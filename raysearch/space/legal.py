@@ -1,5 +1,6 @@
 """Every legal layout of a job, and why the others are refused."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +11,19 @@ from numpy.typing import NDArray
 from raysearch.errors import InputError
 from raysearch.job import Job, Layout
 from raysearch.space.layouts import ALL_GATHER, RING, ULYSSES, Ints, Layouts
-from raysearch.space.rules import RULES
+from raysearch.space.limits import breaking, limits_on
+from raysearch.space.rules import rules_for
 from raysearch.space.stages import with_even_stages
 
 MAX_ROWS = 4_000_000
+MAX_ENCODER_STAGES = 8
+_MAX_SEPARATE_STAGES = 32
 RECOMPUTE = ("recompute", "recompute_num_layers")
 SWITCHES = ("tp_overlap", "fused_permute")
 """They change no layout's memory."""
 _DETAILS = ("micro_batch_size", *RECOMPUTE, *SWITCHES)
 # All that the rules for the details read of an outline.
-_READ_BY_DETAILS = ("dp", "pp", "vpp", "sequence_parallel", "cp_method")
+_READ_BY_DETAILS = ("dp", "pp", "vpp", "sequence_parallel", "cp_method", "encoder_dp")
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,32 @@ def _choices(job: Job) -> dict[str, Sequence[int]]:
         "tp_overlap": [0, 1] if overlaps else [0],
         "fused_permute": [0, 1] if fused and experts else [0],
     }
+    if model.vision:
+        choices |= {"cp": [1], "vpp": [1]}
+        choices["encoder_recompute"] = [0] if "encoder" in model.frozen else [0, 1]
     return {name: job.fix.get(name, values) for name, values in choices.items()}
+
+
+def _placements(job: Job, choices: dict[str, Sequence[int]]) -> list[dict[str, Sequence[int]]]:
+    """The choices for one pipeline, and for an encoder on devices of its own."""
+    model, fix = job.workload.model, job.fix
+    if not model.vision:
+        if named := [name for name in fix if name.startswith("encoder") and fix[name] != (0,)]:
+            raise InputError(f"{job.name} has no vision encoder, so {named[0]} and placement cannot be fixed")
+        return [choices]
+    shared = "encoder_tp" not in fix and "encoder_dp" not in fix
+    stages = fix.get("encoder_pp", range(MAX_ENCODER_STAGES + 1))
+    apart: dict[str, Sequence[int]] = {
+        "encoder_tp": [n for n in divisors(model.vision.num_attention_heads) if n < job.devices] or [1],
+        "tp": [n for n in divisors(model.num_attention_heads) if n < job.devices] or [1],
+        "pp": range(1, min(model.num_layers, _MAX_SEPARATE_STAGES, max(job.devices - 1, 1)) + 1),
+        "dp": divisors(math.gcd(job.devices, job.workload.global_batch_size)),
+    }
+    apart = {"encoder_pp": [n for n in stages if n]} | {name: fix.get(name, v) for name, v in apart.items()}
+    apart |= {name: values for name, values in choices.items() if name not in apart}
+    if not apart["encoder_pp"] and not shared:
+        raise InputError("encoder_tp and encoder_dp can be fixed only with placement=separate")
+    return [choices] * (shared and 0 in stages) + [apart] * bool(apart["encoder_pp"])
 
 
 class _Sieve:
@@ -78,15 +107,20 @@ class _Sieve:
             self.layouts, self.origin = self.layouts.times(**{name: values}), self.origin.repeat(len(values))
             self._untried //= len(values)
             self._derive(name, len(values))
-            for rule in RULES:
+            for rule in rules_for(job.workload):
                 if rule.dimension == name and (broken := rule.broken(job.workload, self.layouts)).any():
                     self._refuse(broken, rule.why(job.workload, self.layouts[int(broken.argmax())]))
+            for limit in limits_on(job, name):
+                if (broken := breaking(job, self.layouts, limit)).any():
+                    self._refuse(broken, limit.because)
         return self
 
     def _derive(self, name: str, count: int) -> None:
         """Fill in what follows from the dimension just added."""
         job, x = self.job, self.layouts
-        if name == "pp":
+        if name == "dp":
+            self._give_the_rest_to_the_encoder()
+        elif name == "pp" and not x.apart.any():
             if (broken := job.devices % x.world_size != 0).any():
                 one = x[int(broken.argmax())]
                 self._refuse(broken, f"tp={one.tp} x cp={one.cp} x pp={one.pp} does not divide {job.devices}")
@@ -97,12 +131,27 @@ class _Sieve:
             # At cp=1 all the methods are the same layout.
             self.layouts = replace(x, cp_method=x.cp_method * (x.cp > 1))
             self._keep((x.cp > 1) | (np.arange(len(x)) % count == 0))
-        elif name == "vpp":
+        elif name == "vpp" and not job.workload.model.vision:
             self.layouts = with_even_stages(job.workload.model.num_layers, x)
         elif name == "etp":
             self.layouts = replace(x, etp=np.where(x.etp == x.tp, 0, x.etp))
             if "etp" not in job.fix and (broken := x.etp > x.tp).any():
                 self._refuse(broken, "an etp above tp is tried only when --fix asks for it")
+
+    def _give_the_rest_to_the_encoder(self) -> None:
+        job, x = self.job, self.layouts
+        x = replace(x, encoder_dp=(job.devices - x.tp * x.pp * x.dp) // (x.encoder_tp * x.encoder_pp))
+        self.layouts = x
+        if (broken := (x.encoder_dp < 1) | (x.world_size != job.devices)).any():
+            self._refuse(
+                broken, f"the encoder's and the language model's devices must add up to {job.devices}"
+            )
+        x = self.layouts
+        if "encoder_dp" in job.fix and (broken := ~np.isin(x.encoder_dp, job.fix["encoder_dp"])).any():
+            self._refuse(broken, f"encoder_dp={x.encoder_dp[broken.argmax()]} is not among the fixed values")
+        x = self.layouts
+        if job.devices > job.hardware.devices_per_node and (broken := x.encoder_devices % x.tp != 0).any():
+            self._refuse(broken, "the encoder's devices would push a tensor-parallel group across two nodes")
 
     def _keep(self, rows: NDArray[np.bool_]) -> None:
         self.layouts, self.origin = self.layouts.take(rows), self.origin[rows]
@@ -123,14 +172,25 @@ class Space:
     def __init__(self, job: Job) -> None:
         self.job, self.choices = job, _choices(job)
         details = {name: self.choices[name] for name in _DETAILS}
-        coarse = {name: values for name, values in self.choices.items() if name not in details}
-        first = _Sieve(job, Layouts.of([Layout()])).add(coarse, math.prod(map(len, details.values())))
-        self.outlines = first.layouts
+        first = [
+            _Sieve(job, Layouts.of([Layout()])).add(
+                {name: values for name, values in choices.items() if name not in details},
+                math.prod(map(len, details.values())),
+            )
+            for choices in _placements(job, self.choices)
+        ]
+        self.outlines = Layouts.joined([sieve.layouts for sieve in first])
         rows, inverse = self.outlines.distinct(*_READ_BY_DETAILS)
         weights = np.bincount(inverse)
         second = _Sieve(job, self.outlines.take(rows), weights).add(details)
         self.count = int(weights[second.origin].sum())
-        self.refusals = (*first.refusals, *second.refusals)
+        self.refusals = tuple(refusal for sieve in (*first, second) for refusal in sieve.refusals)
+
+    def with_outlines(self, outlines: Layouts) -> "Space":
+        """The same space, with other stage sizes."""
+        other = copy.copy(self)
+        other.outlines = outlines
+        return other
 
     def vary(self, layouts: Layouts, *names: str, **values: Sequence[int]) -> tuple[Layouts, Ints]:
         """The legal layouts that have every choice of some details, and the row that each came from."""

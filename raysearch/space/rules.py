@@ -1,23 +1,14 @@
 """Megatron's rules for a legal layout, each with the sentence that explains a refusal."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from raysearch.job import Layout, Workload
+from raysearch.space.encoder_rules import ENCODER_RULES, TEXT_ONLY_RULES
 from raysearch.space.layouts import FULL, RING, ULYSSES, Layouts
+from raysearch.space.rule import Rule
 from raysearch.space.stages import chunk_sizes
-
-
-@dataclass(frozen=True)
-class Rule:
-    dimension: str
-    """The last dimension that it reads, in the order in which `Space` chooses them."""
-    broken: Callable[[Workload, Layouts], Any]
-    """Which rows break it, as a mask."""
-    why: Callable[[Workload, Layout], str]
 
 
 def _split_widths(w: Workload) -> dict[str, int]:
@@ -89,7 +80,7 @@ RULES = (
     ),
     Rule(
         "pp",
-        lambda w, x: x.pp > w.model.num_layers,
+        lambda w, x: (x.pp > w.model.num_layers) & (x.apart | (w.model.vision is None)),
         lambda w, x: f"pp={x.pp} is more stages than the {w.model.num_layers} layers",
     ),
     Rule(
@@ -135,7 +126,7 @@ RULES = (
     ),
     Rule(
         "vpp",
-        _bad_stages,
+        lambda w, x: _bad_stages(w, x) & (w.model.vision is None),
         lambda w, x: (
             f"the {w.model.num_layers} layers do not split into pp={x.pp} x vpp={x.vpp} chunks"
             + (
@@ -182,7 +173,7 @@ RULES = (
     ),
     Rule(
         "zero_stage",
-        lambda w, x: (x.zero_stage == 1) & (x.dp * x.cp == 1),
+        lambda w, x: (x.zero_stage == 1) & (x.dp * x.cp == 1) & (x.encoder_dp <= 1),
         lambda w, x: "ZeRO-1 does nothing when dp x cp is 1",
     ),
     Rule(
@@ -193,7 +184,14 @@ RULES = (
 )
 
 
+def rules_for(workload: Workload) -> tuple[Rule, ...]:
+    return (*(ENCODER_RULES if workload.model.vision else TEXT_ONLY_RULES), *RULES)
+
+
 def why_illegal(workload: Workload, layout: Layout) -> str | None:
     """The first rule that the layout breaks, or None."""
     row = Layouts.of([layout])
-    return next((rule.why(workload, layout) for rule in RULES if rule.broken(workload, row)[0]), None)
+    if {len(layout.encoder_layers), len(layout.language_layers)} - {0, layout.stages * layout.vpp}:
+        return f"encoder_layers and language_layers need an entry for each of the {layout.stages} stages"
+    broken = (rule for rule in rules_for(workload) if rule.broken(workload, row)[0])
+    return next((rule.why(workload, layout) for rule in broken), None)

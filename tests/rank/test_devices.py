@@ -92,7 +92,7 @@ def test_later_queries_attend_as_they_do_in_the_whole_sequence(device):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_every_operator_of_the_trainer_can_be_probed(measure, dtype):
     # The trainer has no batched products: those are unfused attention's and grouped experts'.
-    kinds = [kind for kind in OPERATORS if kind != "batched_matmul"]
+    kinds = list(OPERATORS)
     shapes = [tuple(SIZES.get(name, 64) for name in OPERATORS[kind].shape) for kind in kinds]
     timings = measure(
         *(OperatorProbe(op=k, shape=s, dtype=dtype) for k, s in zip(kinds, shapes, strict=True))

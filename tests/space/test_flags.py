@@ -26,7 +26,7 @@ UNEVEN = {"pp": 2, "first_stage_layers": 1, "last_stage_layers": 2}
         (
             3,
             UNEVEN,
-            "--decoder-first-pipeline-num-layers 1 --decoder-last-pipeline-num-layers 2",
+            "--decoder-first-pipeline-num-layers 1",
             "--num-layer-list 1,2",
         ),
         (

@@ -3,23 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import lru_cache
 from types import MappingProxyType
 
 import torch
 
 from raysearch.job import DeviceKind
+from raysearch.rank.devices.observers import Observation as Observation
 
 DTYPES = MappingProxyType({"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16})
-
-
-@dataclass
-class Observation:
-    """Filled in by the time that `Device.observe` ends."""
-
-    flops: int = 0
-    peak_bytes: int = 0
 
 
 class Device(ABC):

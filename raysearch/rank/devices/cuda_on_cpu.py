@@ -1,4 +1,7 @@
-"""megatron-core assumes CUDA and NCCL. This does for a CPU what transfer_to_npu does for Ascend."""
+"""megatron-core assumes CUDA and NCCL. This does for a CPU what transfer_to_npu does for Ascend.
+
+The hook takes this file along.
+"""
 
 import functools
 import logging
@@ -9,20 +12,24 @@ from typing import Any
 import torch
 
 
-class _Inert:
+class Inert:
     """Stands in for a CUDA stream or event: every method does nothing."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __getattr__(self, name: str) -> Callable[..., "_Inert"]:
-        return _Inert
+    def __getattr__(self, name: str) -> Callable[..., "Inert"]:
+        return Inert
 
 
-def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def is_cuda(device: object) -> bool:
+    return isinstance(device, (str, torch.device)) and str(device).partition(":")[0] == "cuda"
+
+
+def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(factory)
     def make(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if kwargs.get("device") == "cuda":
+        if is_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
@@ -31,14 +38,17 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def redirect_cuda_to_cpu() -> None:
+    redirect_torch()
+    redirect_megatron()
+
+
+def redirect_torch() -> None:
+    """Before megatron-core is imported."""
     tensor_type = torch.Tensor.type
 
     def cuda_spelling(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         answer = tensor_type(tensor, *args, **kwargs)
-        return answer.replace("torch.", "torch.cuda.") if isinstance(answer, str) else answer
-
-    def set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
-        torch.set_rng_state(state)
+        return f"torch.cuda.{answer.rpartition('.')[2]}" if isinstance(answer, str) else answer
 
     def get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
         return torch.get_rng_state()
@@ -63,8 +73,8 @@ def redirect_cuda_to_cpu() -> None:
 
     replacements: list[tuple[object, str, object]] = [
         (torch.cuda, "current_device", lambda: "cpu"),
-        (torch.cuda, "synchronize", _Inert),
-        (torch.cuda, "current_stream", _Inert),
+        (torch.cuda, "synchronize", Inert),
+        (torch.cuda, "current_stream", Inert),
         (torch.cuda, "stream", nullcontext),
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", get_rng_state),
@@ -76,14 +86,19 @@ def redirect_cuda_to_cpu() -> None:
         (torch.Tensor, "type", cuda_spelling),
     ]
     factories = ("empty", "full", "ones", "tensor", "zeros")
-    replacements += [(torch, name, _on_cpu(getattr(torch, name))) for name in factories]
+    replacements += [(torch, name, on_cpu(getattr(torch, name))) for name in factories]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
 
+
+def redirect_megatron() -> None:
     from megatron.core.tensor_parallel import random
+
+    def set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
+        torch.set_rng_state(state)
 
     random._set_cuda_rng_state = set_rng_state
     # It warns whenever the CPU's generator moves along with the device's, and here they are one.
     logging.getLogger(random.__name__).setLevel(logging.ERROR)
     # Replaced last, because torch's own modules subclass and inspect it as megatron-core loads them.
-    setattr(torch.cuda, "Stream", _Inert)  # noqa: B010
+    setattr(torch.cuda, "Stream", Inert)  # noqa: B010

@@ -1,7 +1,8 @@
-"""Dispatch modes that watch every operator that torch executes."""
+"""Dispatch modes that watch every operator that torch executes. The hook takes this file along."""
 
 import math
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from raysearch.job import GIB
-from raysearch.rank.devices.base import Observation
+_GIB = 2**30
+
+
+@dataclass
+class Observation:
+    """Filled in by the time that `Device.observe` ends."""
+
+    flops: int = 0
+    peak_bytes: int = 0
 
 
 class FlopCounter(TorchDispatchMode):
@@ -68,6 +76,6 @@ class MemoryTracker(FlopCounter):
         self.seen.peak_bytes = max(self.seen.peak_bytes, self.live_bytes)
         if self.live_bytes > self.limit_bytes:
             raise torch.OutOfMemoryError(
-                f"CPU device out of memory: live tensors reached {self.live_bytes / GIB:.4g} GiB "
-                f"and the limit is {self.limit_bytes / GIB:.4g} GiB"
+                f"CPU device out of memory: live tensors reached {self.live_bytes / _GIB:.4g} GiB "
+                f"and the limit is {self.limit_bytes / _GIB:.4g} GiB"
             )

@@ -1,0 +1,12 @@
+"""What a flag of the user's own demands of a layout, beyond the framework's general rules."""
+
+from raysearch.job.value import Value
+
+
+class Limit(Value):
+    quantity: str
+    """A field of `Layout`, coded as in `space.Layouts`, or one of those that `space.limits` derives."""
+    because: str
+    least: int = 0
+    most: int | None = None
+    divides: int | None = None

@@ -1,0 +1,61 @@
+"""A job as a sequence of sub-models. A text-only job is a sequence of one."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from raysearch.job.job import Workload
+from raysearch.job.model import Model
+from raysearch.job.vision import Vision
+
+Mode = Literal["trained", "frozen", "forward only"]
+"""A frozen part still passes gradients back to a trained one before it. With none, it runs forward only."""
+
+
+@dataclass(frozen=True)
+class SubModel:
+    name: Literal["language", "encoder"]
+    workload: Workload
+    """Its transformer and the length of its sequences, as if it were a job of its own."""
+    mode: Mode
+    head_mode: Mode
+    """Of what follows its layers: the loss, or the projector."""
+    vision: Vision | None = None
+    """Set for the encoder."""
+
+    @property
+    def model(self) -> Model:
+        return self.workload.model
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        """Of its entry, its two kinds of layer and its head."""
+        return self.mode, self.mode, self.mode, self.head_mode
+
+
+@lru_cache(maxsize=64)
+def submodels(workload: Workload) -> tuple[SubModel, ...]:
+    """In the order of the backward pass, so that the language model is always the first."""
+    frozen, vision = workload.model.frozen, workload.model.vision
+    encoder: Mode = "forward only" if "encoder" in frozen else "trained"
+    projector = _mode("projector" in frozen, encoder)
+    language = _mode("language" in frozen, projector)
+    found = [SubModel("language", workload, language, language)]
+    if vision:
+        own = workload.replace(
+            model=_transformer(vision),
+            seq_length=vision.seq_length,
+            stack=workload.stack.replace(dropout=False),
+        )
+        found.append(SubModel("encoder", own, encoder, projector, vision))
+    return tuple(found)
+
+
+def _mode(frozen: bool, before: Mode) -> Mode:
+    return "trained" if not frozen else "forward only" if before == "forward only" else "frozen"
+
+
+def _transformer(vision: Vision) -> Model:
+    shared = {name: value for name, value in vision if name in Model.model_fields}
+    positions = None if vision.any_size else vision.seq_length
+    return Model(**shared, vocab_size=1, linear_bias=True, learned_positions=positions)
