@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
+from raysearch.report.text import printable
+
 Advance = Callable[[float, str], None]
 """Takes the effort just done, and what it was."""
 
@@ -23,7 +25,7 @@ class Progress:
         self._console = console or Console(stderr=True)
 
     def say(self, text: str) -> None:
-        self._console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @contextmanager
     def phase(self, name: str, effort: float) -> Iterator[Advance]:

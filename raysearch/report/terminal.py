@@ -1,5 +1,6 @@
 """Results as text."""
 
+import json
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from raysearch.journal.records import Estimate
-from raysearch.journal.result import Basis, Candidate, ClusterSize, Explained, Result
+from raysearch.journal.result import Baseline, Basis, Candidate, ClusterSize, Explained, Result, Split
+from raysearch.report.text import printable
 
-_CROPS = {"fewer_replicas": "fewer replicas", "one_rank": "one rank"}
+_CROPS = {"fewer_replicas": "fewer replicas", "fewer_stages": "fewer stages", "one_rank": "one rank"}
 _WIDTH_OFF_A_TERMINAL = 200
 
 
@@ -21,11 +23,6 @@ def stdout_console() -> Console:
     if not console.is_terminal:
         console.width = _WIDTH_OFF_A_TERMINAL
     return console
-
-
-def printable(text: str) -> str:
-    """Users' text, without the control characters that a terminal would obey."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
@@ -48,23 +45,35 @@ def interval(estimate: Estimate) -> str:
     return "{} ({}-{})".format(*map(figure, ends))
 
 
-def _row(number: int, candidate: Candidate) -> list[str]:
+def _row(number: str, candidate: Candidate, own: bool) -> list[str]:
     run, memory = candidate.measured, figure(candidate.predicted.peak_allocated_gib)
     measured: str = run.status if run else ""
-    if run and run.step_time_s and run.peak_allocated_gib:
+    if run and run.step_time_s:
         measured = f"{figure(run.step_time_s)} ±{(run.step_time_stdev_s or 0) / run.step_time_s:.0%}"
+    if run and run.peak_allocated_gib:
         memory += f" / {figure(run.peak_allocated_gib)}"
+    if candidate.agreement and candidate.agreement.verdict == "diverges":
+        measured += " diverges"
     if run and run.crop:
         measured += f" (crop: {_CROPS[run.crop.kind]})"
     return [
-        "tie" if candidate.ties_with_best else str(number),
-        str(candidate.layout),
+        "tie" if candidate.ties_with_best else number,
+        str(candidate.layout) + " (yours)" * own,
         interval(candidate.predicted),
         measured,
         figure(candidate.tokens_per_s) if candidate.tokens_per_s else "",
         f"{candidate.mfu:.1%}" if candidate.mfu else "",
         memory,
     ]
+
+
+def job_sentence(result: Result) -> str:
+    job, workload, hardware = result.job, result.job.workload, result.job.hardware
+    return (
+        f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
+        f"{workload.dtype}, sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
+        f"{result.space.legal:,} legal layouts, {result.space.fitting:,} fit"
+    )
 
 
 def basis_sentence(basis: Basis, preset: str, crosses_nodes: bool = True) -> str:
@@ -78,19 +87,43 @@ def basis_sentence(basis: Basis, preset: str, crosses_nodes: bool = True) -> str
     return f"Predictions rest on {rests}, {runs}."
 
 
-def _verdict(result: Result) -> str:
+def verdict(result: Result) -> str:
     best, others = result.candidates[0], result.candidates[1:]
     run = best.measured
     if not best.expected_step_time_s:
         return "Every candidate failed."
     how = "predicted, not run" if not run else "checked on a crop" if run.crop else "measured"
     text = f"Best: {best.layout}, {figure(best.expected_step_time_s)} s a step ({how})."
+    if best.agreement and best.agreement.verdict == "agrees":
+        text += f" In loss and gradient norm, {best.agreement.reason}."
     if ties := sum(other.ties_with_best for other in others):
         text += f" It is a tie with {ties} other(s): the differences are inside the noise."
     rivals = (other for other in others if other.expected_step_time_s and not other.ties_with_best)
     if any((rival.expected_step_time_s or 0) < best.expected_step_time_s for rival in rivals):
         text += " A layout that was not run may be faster: raise --validate."
     return text
+
+
+def gain_sentence(baseline: Baseline) -> str:
+    own, run = baseline.candidate, baseline.candidate.measured
+    if not (baseline.speedup and own.expected_step_time_s):
+        return f"Your layout, {own.layout}, {'failed' if run else 'is not expected to fit'}."
+    if baseline.is_best:
+        return "Yours is already the best" + (", within the noise." if own.ties_with_best else ".")
+    return (
+        f"That is {baseline.speedup:.2f} times as fast as yours (90%: {baseline.speedup_low:.2f} to "
+        f"{baseline.speedup_high:.2f}), which {'took' if run and not run.crop else 'should take'} "
+        f"{figure(own.expected_step_time_s)} s."
+    )
+
+
+def split_sentence(split: Split) -> str:
+    even = " ".join(word for word in str(split.even).split() if word.startswith(("encoder=", "language=")))
+    return (
+        f"The best pipeline, {split.layout}, should take {figure(split.predicted.step_time_s)} s: "
+        f"{split.speedup:.2f} times as fast as with the even split ({even}, "
+        f"{figure(split.even_predicted.step_time_s)} s{'' if split.even_predicted.fits else ', too large'})."
+    )
 
 
 def _comparison(pair: Sequence[Explained]) -> Table:
@@ -124,19 +157,21 @@ def _sizes(sizes: Sequence[ClusterSize]) -> Table:
 
 
 def show_result(console: Console, result: Result) -> None:
-    job, workload, hardware = result.job, result.job.workload, result.job.hardware
+    job, hardware = result.job, result.job.hardware
 
     def say(text: str = "") -> None:
         console.print(printable(text), soft_wrap=True)
 
-    say(
-        f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
-        f"{workload.dtype}, sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
-        f"{result.space.legal:,} legal layouts, {result.space.fitting:,} fit"
-    )
+    say(job_sentence(result))
     say()
     headers = ["#", "layout", "predicted s (90%)", "measured s", "tokens/s", "MFU", "peak GiB"]
-    rows = [_row(number, candidate) for number, candidate in enumerate(result.candidates, 1)]
+    own = result.baseline and result.baseline.candidate
+    rows = [
+        _row(str(n), each, bool(own and own.layout == each.layout))
+        for n, each in enumerate(result.candidates, 1)
+    ]
+    unlisted = [own] if own and own.layout not in (each.layout for each in result.candidates) else []
+    rows += [_row("", each, own=True) for each in unlisted]
     if any(candidate.measured for candidate in result.candidates):
         headers[-1] += " predicted / measured"
     else:
@@ -148,9 +183,11 @@ def show_result(console: Console, result: Result) -> None:
         say()
         console.print(extra)
     say()
-    for candidate in result.candidates:
+    for candidate in (*result.candidates, *unlisted):
         if (run := candidate.measured) and run.cause:
             say(f"{candidate.layout} failed ({run.status}): {run.cause}. Log: {run.log}")
+        if (agreement := candidate.agreement) and agreement.verdict == "diverges":
+            say(f"{candidate.layout} trains differently, so it cannot win: {agreement.reason}.")
         if trace := candidate.traced:
             say(
                 f"{candidate.layout}: memory confirmed. A shape-only step of the built-in trainer peaks at "
@@ -159,13 +196,35 @@ def show_result(console: Console, result: Result) -> None:
     for note in result.notes:
         say(f"Note: {note}")
     say(basis_sentence(result.basis, hardware.name, job.devices > hardware.devices_per_node))
-    say(_verdict(result))
-    if result.candidates[0].expected_step_time_s:
+    say(verdict(result))
+    if result.baseline and result.candidates[0].expected_step_time_s:
+        say(gain_sentence(result.baseline))
+    if split := result.split:
+        say(split_sentence(split))
+    if script := result.script:
+        for line in (
+            "",
+            *(f"  - {flag}" for flag in script.removed),
+            *(f"  + {flag}" for flag in script.added),
+        ):
+            say(line)
+        if script.checkpoint_warning:
+            say(f"Warning: {script.checkpoint_warning}")
+        say(
+            f"Launch it with {result.work_dir}/best.sh"
+            if result.work_dir
+            else "--work-dir DIR writes best.sh"
+        )
+    elif result.candidates[0].expected_step_time_s:
         say()
         say("  " + shlex.join(result.candidates[0].args))
+    if result.mm_model and not result.script:
+        say(f"  In MindSpeed-MM's model JSON: {json.dumps(result.mm_model)}")
+        if "dist_config" in result.mm_model:
+            say("  MindSpeed's dist_train accepts only InternVL. For other models: --fix placement=pipeline")
     if result.work_dir:
         say()
-        say(f"Results are in {result.work_dir}")
+        say(f"Results are in {result.work_dir}. The report is report.html.")
 
 
 def show_predictions(console: Console, predictions: Sequence[dict[str, Any]]) -> None:
@@ -197,3 +256,17 @@ def show_inspection(console: Console, understood: dict[str, Any]) -> None:
     console.print(table(["field", "value"], lines(understood), text_columns=2))
     for note in understood["notes"]:
         console.print(printable(f"Note: {note}"), soft_wrap=True)
+
+
+def show_rehearsal(console: Console, rehearsal: dict[str, Any]) -> None:
+    rows = [[each["kind"], each["what"], figure(each["device_seconds"])] for each in rehearsal["probes"]]
+    console.print(table(["kind", "what", "device-seconds"], rows, text_columns=2))
+    lines = [
+        f"\n{each['kind']}, {each['what']}:\n  {each['command']}"
+        for each in rehearsal["probes"]
+        if each["kind"] in ("crop", "trial")
+    ]
+    lines += ["", *(f"Note: {note}" for note in rehearsal["notes"])]
+    lines += [f"In all about {figure(rehearsal['device_hours'])} device-hours. Nothing was started."]
+    for line in "\n".join(lines).split("\n"):
+        console.print(printable(line), soft_wrap=True)

@@ -1,0 +1,140 @@
+"""Where the marks of the report's charts go. Positions are percentages, so a chart takes any width."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from raysearch.cost.overview import Cloud, Schedule
+from raysearch.cost.terms import Floats
+from raysearch.journal.result import Candidate
+from raysearch.report.terminal import figure
+
+# Layouts that would cover each other are drawn once, which bounds the page's size.
+_CELLS_ACROSS, _CELLS_DOWN = 250, 100
+_SLOWEST_SHOWN, _LARGEST_SHOWN = 10, 4
+_MOST_TRADE_OFFS = 60
+
+
+@dataclass(frozen=True)
+class LogAxis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: Iterable[float]) -> "LogAxis":
+        ends = sorted(values)
+        margin = max((ends[-1] / ends[0]) ** 0.05, 1.03)
+        return cls(ends[0] / margin, ends[-1] * margin)
+
+    def at(self, values: ArrayLike) -> Floats:
+        place: Floats = np.round(
+            100 * np.log(np.divide(values, self.low)) / math.log(self.high / self.low), 2
+        )
+        return place
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        """The finest round values of which there are at most seven."""
+        decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        for steps in (np.arange(1, 10, 0.1), np.arange(1, 10, 0.5), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
+            values = [v for n in decades for step in steps if self.low <= (v := step * 10.0**n) <= self.high]
+            if len(values) <= 7:
+                break
+        return [(float(self.at(v)), f"{v:,.0f}" if v >= 100 else f"{v:.3g}") for v in values]
+
+
+def scatter(cloud: Cloud, marked: int, limit_gib: float) -> dict[str, Any]:
+    """The cloud's first `marked` rows are never left off the chart."""
+    time_s, memory = cloud.step_time_s, cloud.memory_gib
+    near = (time_s <= _SLOWEST_SHOWN * time_s[0]) & (memory <= _LARGEST_SHOWN * limit_gib)
+    near[:marked] = True
+    # A limit far above every layout would squeeze them into a corner.
+    has_limit = limit_gib <= _LARGEST_SHOWN * memory[near].max()
+    across = LogAxis.around([memory[near].min(), memory[near].max(), *[limit_gib] * int(has_limit)])
+    down = LogAxis.around([time_s[near].min(), time_s[near].max()])
+    x, y = across.at(memory), 100 - down.at(time_s)
+
+    def dots(rows: Any) -> str:
+        grid = np.array([_CELLS_ACROSS, _CELLS_DOWN]) / 100
+        cells = np.unique(np.round(np.stack([x[rows], y[rows]], 1) * grid), axis=0) / grid
+        return "".join(f"M{left:g} {top:g}h0" for left, top in cells.tolist())
+
+    def mark(row: int) -> dict[str, Any]:
+        label = f"{cloud.layouts[row]}: {figure(time_s[row])} s, {figure(memory[row])} GiB"
+        return {"x": x[row], "y": round(y[row], 2), "label": label}
+
+    front = [row for row in cloud.best_trade_offs() if near[row]]
+    return {
+        "across": across.ticks,
+        "down": down.ticks,
+        "fitting": dots(near & cloud.fits),
+        "too_large": dots(near & ~cloud.fits),
+        "limit": across.at(limit_gib) if has_limit else None,
+        "front": [mark(row) for row in front[:: -math.ceil(len(front) / _MOST_TRADE_OFFS) or 1]],
+        "marks": [mark(row) for row in range(marked)],
+        "scored": len(time_s) - marked,
+        "off_chart": int((~near).sum()),
+    }
+
+
+def stacked(rows: Sequence[tuple[str, Mapping[str, float]]], limit: float = 0) -> dict[str, Any]:
+    """Bars on one scale. A part keeps its colour by its place among the keys."""
+    widest = max(sum(parts.values()) for _, parts in rows)
+    limit = limit if limit <= 3 * widest else 0
+    full = max(widest, limit)
+    used = [(n, name) for n, name in enumerate(rows[0][1]) if any(p[name] > full / 1000 for _, p in rows)]
+    return {
+        "legend": used,
+        "limit": limit and round(100 * limit / full, 2),
+        "bars": [
+            {
+                "label": label,
+                "total": sum(parts.values()),
+                "parts": [(n, name, parts[name], round(100 * parts[name] / full, 2)) for n, name in used],
+            }
+            for label, parts in rows
+        ],
+    }
+
+
+def gantt(schedule: Schedule) -> dict[str, Any]:
+    """SVG paths in a box 1,000 wide with a unit of height for each stage.
+    Micro-batches alternate in shade."""
+    total_s = schedule.pipeline_s + schedule.step_end_s
+
+    def box(stage: int, start_s: float, end_s: float) -> str:
+        width = 1000 * (end_s - start_s) / total_s
+        return f"M{1000 * start_s / total_s:.2f} {stage}.08h{width:.2f}v.84h-{width:.2f}z"
+
+    boxes: dict[str, list[str]] = {f"{way}{shade}": [] for way in ("forward", "backward") for shade in (0, 1)}
+    for each in schedule.passes:
+        kind = f"{'forward' if each.forward else 'backward'}{each.micro_batch % 2}"
+        boxes[kind].append(box(each.stage, each.start_s, each.end_s))
+    boxes["end"] = [box(stage, schedule.pipeline_s, total_s) for stage in range(schedule.stages)]
+    return {"paths": {kind: "".join(each) for kind, each in boxes.items()}, "total_s": total_s}
+
+
+def against_measured(candidates: Iterable[Candidate]) -> list[dict[str, Any]]:
+    """Each run beside the prediction that was made before it. A crop is set beside the crop's."""
+    pairs = [
+        (each.layout, run.crop.predicted if run.crop else each.predicted, run)
+        for each in candidates
+        if (run := each.measured) and run.step_time_s
+    ]
+    full = 1.02 * max((max(p.step_time_high_s, run.step_time_s or 0) for _, p, run in pairs), default=0)
+    return [
+        {
+            "layout": layout,
+            "predicted": p,
+            "run": run,
+            "at": [
+                round(100 * (value or 0) / full, 2)
+                for value in (p.step_time_low_s, p.step_time_s, p.step_time_high_s, run.step_time_s)
+            ],
+        }
+        for layout, p, run in pairs
+    ]

@@ -1,0 +1,84 @@
+"""Turns a ranking into the final result, and writes it and its report into the work directory."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from raysearch.cost.agreement import diverging
+from raysearch.cost.estimator import Estimator
+from raysearch.cost.ranking import with_comparison
+from raysearch.cost.split import with_split
+from raysearch.errors import InputError
+from raysearch.inputs.measured import Learned, findings_of
+from raysearch.job import Layout
+from raysearch.job.launch import Launch
+from raysearch.journal.checks import FULL_CHECK, QUICK_CHECK, CheckReport
+from raysearch.journal.records import Measurement
+from raysearch.journal.result import RESULT_NAME, Result, TraceFinding, read_result
+from raysearch.journal.store import Journal, as_lines, parse_journal
+from raysearch.report.page import page_files
+from raysearch.scripts.best import handed_back
+from raysearch.space.legal import Space
+from raysearch.traces.analysis import analysed
+
+LEARNED_NAME = "learned.jsonl"
+"""What --measured gave, in the journal's format, so that the report does not depend on those files."""
+
+
+def conclude(
+    result: Result,
+    estimator: Estimator,
+    learned: Learned,
+    compared: Sequence[Layout],
+    launch: Launch | None,
+    journal: Journal | None,
+    python: str | None = None,
+) -> Result:
+    """`python` ran the script's trials. Without a journal nothing is written."""
+    result = with_comparison(estimator, with_split(estimator, result), compared)
+    result, files = handed_back(result, launch, python)
+    result = result.replace(findings=learned.findings, learned=len(learned.measurements))
+    if not journal:
+        return result
+    if learned.measurements:
+        files[LEARNED_NAME] = as_lines(learned.measurements)
+    journal.store(files)
+    # The result is safe on disk before anything is drawn.
+    result = journal.publish(result.replace(findings=(*result.findings, *_trial_findings(result, journal))))
+    journal.store(page_files(result, estimator, Space(result.job), _check(journal)))
+    return result
+
+
+def write_again(journal: Journal) -> None:
+    """The report of the result in this work directory, with the predictors refitted from its journal."""
+    result = read_result(journal.work_dir / RESULT_NAME)
+    learned = parse_journal(journal.read(LEARNED_NAME), LEARNED_NAME) if result.learned else []
+    own, baseline = (
+        _own_evidence(result, journal),
+        result.baseline.candidate.layout if result.baseline else None,
+    )
+    wrong = diverging([m for m in own if m.proposal and m.proposal.workload == result.job.workload], baseline)
+    evidence = [*learned, *(m for m in own if not (m.proposal and m.proposal.layout in wrong))]
+    estimator = Estimator(result.job.hardware, result.job.workload.dtype, evidence)
+    journal.store(page_files(result, estimator, Space(result.job), _check(journal)))
+
+
+def _own_evidence(result: Result, journal: Journal) -> list[Measurement]:
+    return [m for m in journal.on(result.setup) if m.holds_for(result.program)] if result.setup else []
+
+
+def _trial_findings(result: Result, journal: Journal) -> list[TraceFinding]:
+    findings = []
+    for run in {m.key: m for m in _own_evidence(result, journal)}.values():
+        folder = journal.work_dir / "traces" / run.key
+        if run.proposal and run.proposal.workload == result.job.workload and folder.is_dir():
+            # `raysearch trace` says why a profile cannot be read.
+            with suppress(InputError):
+                findings += findings_of(analysed(folder), f"the trial of {run.proposal.layout}")
+    return findings
+
+
+def _check(journal: Journal) -> CheckReport | None:
+    for stem in (FULL_CHECK, QUICK_CHECK):
+        with suppress(ValueError):
+            return CheckReport.model_validate_json(journal.read(f"{stem}.json"))
+    return None
