@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/python -m raysearch.run
 
-test: $(INSTALLED)
+test: $(INSTALLED) .venv/wheels
 	$(BIN)/python -m pytest
 
 lint: $(INSTALLED)
@@ -17,6 +17,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+# Only read, by the tests of our calls to it: installed without CANN it would break `import torch`.
+.venv/wheels: | $(INSTALLED)
+	-$(BIN)/python -m pip download --quiet --no-deps --dest $@ torch-npu==2.13.0
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -41,8 +41,8 @@ def main() -> None:
     from raysearch.journal.store import open_journal
     from raysearch.report.progress import Progress
     from raysearch.search.ledger import Ledger
-    from raysearch.search.probes import Probes, choose_probes
-    from raysearch.search.profile import SECONDS_PER_CROP, profiler_on
+    from raysearch.search.probes import SECONDS_PER_CROP, Probes, choose_probes
+    from raysearch.search.profile import profiler_on
     from raysearch.space.legal import Space
 
     parser = argparse.ArgumentParser(

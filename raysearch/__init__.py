@@ -1,1 +1,1 @@
-"""raysearch finds the fastest parallel layout that fits. Its public interface is the command line."""
+"""raysearch finds the fastest parallel layout that fits. `raysearch.api` is its public Python interface."""

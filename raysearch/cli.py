@@ -5,18 +5,20 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
 
-from raysearch.errors import InputError, RaysearchError
+from raysearch import api
+from raysearch import options as flag
+from raysearch.errors import RaysearchError
+from raysearch.report.text import printable
 
 if TYPE_CHECKING:
-    from raysearch.inputs.request import Request
     from raysearch.journal.result import Result
 
 _INTERRUPTED = 130
@@ -31,60 +33,24 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_INPUT = "A YAML job file, or a Hugging Face config: its file, its folder or its hub name."
-Input = Annotated[str, Argument(metavar="INPUT", help=_INPUT)]
-Devices = Annotated[str | None, Option(metavar="N", help="The target world size. plan compares N,N,...")]
-PerNode = Annotated[int | None, Option(metavar="N", min=1, help="Devices in one node.")]
-HardwareName = Annotated[
-    str | None,
-    Option(
-        metavar="NAME|FILE", help="cpu, a100, h100, h200, b200, ascend-910b, ascend-910c, or a YAML file."
-    ),
-]
-MemoryGib = Annotated[float | None, Option(metavar="X", help="Memory of one device.")]
-SeqLength = Annotated[int | None, Option(metavar="N", help="Tokens in a sequence.")]
-BatchSize = Annotated[int | None, Option(metavar="N", help="Sequences in an optimizer step.")]
-Dtype = Annotated[
-    str | None, Option(metavar="NAME", help="fp32, bf16 or fp16. [default: bf16; fp32 on a CPU]")
-]
-Framework = Annotated[
-    str | None, Option(metavar="NAME", help="megatron or mindspeed. [default: by hardware]")
-]
-Fix = Annotated[
-    list[str] | None, Option(metavar="DIM=A,B", help="Limit a dimension, as in tp=2,4. Repeatable.")
-]
-Compare = Annotated[
-    list[str] | None,
-    Option(metavar="LAYOUT", help="Explain a layout such as 'tp=8 pp=2' beside the winner, or give two."),
-]
-Measured = Annotated[
-    list[str] | None, Option(metavar="PATH", help="A run table or an earlier work directory. Repeatable.")
-]
-Confirm = Annotated[
-    int | None,
-    Option(metavar="K", help="Confirm K finalists' memory with a shape-only step of megatron-core."),
-]
-Top = Annotated[int | None, Option(metavar="K", help="Candidates to list. [default: 10]")]
-WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where the results go: a path or a URI.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
-
 
 @app.command()
 def run(
     source: Annotated[
-        str | None, Argument(metavar="[INPUT]", help=f"{_INPUT} [default: raysearch.yaml, else an example]")
+        list[str] | None,
+        Argument(metavar="[INPUT]", help=f"{flag.INPUT_HELP} [default: raysearch.yaml, else an example]"),
     ] = None,
-    devices: Devices = None,
-    devices_per_node: PerNode = None,
-    hardware: HardwareName = None,
-    memory_gib: MemoryGib = None,
-    seq_length: SeqLength = None,
-    global_batch_size: BatchSize = None,
-    dtype: Dtype = None,
-    framework: Framework = None,
-    fix: Fix = None,
-    compare: Compare = None,
-    measured: Measured = None,
+    devices: flag.Devices = None,
+    devices_per_node: flag.PerNode = None,
+    hardware: flag.HardwareName = None,
+    memory_gib: flag.MemoryGib = None,
+    seq_length: flag.SeqLength = None,
+    global_batch_size: flag.BatchSize = None,
+    dtype: flag.Dtype = None,
+    framework: flag.Framework = None,
+    fix: flag.Fix = None,
+    compare: flag.Compare = None,
+    measured: flag.Measured = None,
     validate: Annotated[
         int | None, Option(metavar="K", help="At most K candidates really run. [default: 3]")
     ] = None,
@@ -94,131 +60,205 @@ def run(
     max_nodes: Annotated[
         int | None, Option(metavar="N", help="Use, and let the autoscaler add, at most N nodes.")
     ] = None,
-    resource: Annotated[
-        str | None, Option(metavar="NAME", help="Ray's name for the devices. [default: NPU, GPU or CPU]")
+    resource: flag.Resource = None,
+    env: flag.Env = None,
+    vocab_size: flag.VocabSize = None,
+    images_per_sample: flag.Images = None,
+    image_size: flag.ImageSize = None,
+    image_tokens: flag.ImageTokens = None,
+    freeze: flag.Freeze = None,
+    python: Annotated[
+        str | None, Option(metavar="PATH", help="The interpreter of a script's trials.")
     ] = None,
-    confirm: Confirm = None,
-    top: Top = None,
-    work_dir: WorkDir = None,
-    as_json: AsJson = False,
+    setup: flag.Setup = None,
+    confirm: flag.Confirm = None,
+    top: flag.Top = None,
+    work_dir: flag.WorkDir = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would run, and start nothing.")] = False,
+    as_json: flag.AsJson = False,
 ) -> None:
     """Profile this cluster, fit the predictors, search, and really run the best candidates."""
-    arguments = dict(locals())
-    from raysearch.inputs.request import default_input
-    from raysearch.report.progress import Progress
+    options = _options(locals())
+    if dry_run:
+        rehearsal = api.dry_run(source, **options)
+        from raysearch.report.terminal import show_rehearsal
 
-    progress = Progress()
-    if source is None:
-        arguments["source"], which = default_input()
-        progress.say(which)
-    request, notes = _request(arguments)
-    with _without_rays_output():
-        from raysearch.run import run
-
-        result = run(request, notes, progress)
-    _show(result, as_json)
+        _show(rehearsal, show_rehearsal, as_json)
+        return
+    result = api.run(source, **options)
+    _show_result(result, as_json)
     if result.every_run_failed:
         raise RaysearchError("every candidate that was run failed. The result names each cause and its log.")
 
 
 @app.command()
 def plan(
-    source: Input,
-    devices: Devices = None,
-    devices_per_node: PerNode = None,
-    hardware: HardwareName = None,
-    memory_gib: MemoryGib = None,
-    seq_length: SeqLength = None,
-    global_batch_size: BatchSize = None,
-    dtype: Dtype = None,
-    framework: Framework = None,
-    fix: Fix = None,
-    compare: Compare = None,
-    measured: Measured = None,
-    confirm: Confirm = None,
-    top: Top = None,
-    work_dir: WorkDir = None,
-    as_json: AsJson = False,
+    source: flag.Input,
+    devices: flag.Devices = None,
+    devices_per_node: flag.PerNode = None,
+    hardware: flag.HardwareName = None,
+    memory_gib: flag.MemoryGib = None,
+    seq_length: flag.SeqLength = None,
+    global_batch_size: flag.BatchSize = None,
+    dtype: flag.Dtype = None,
+    framework: flag.Framework = None,
+    fix: flag.Fix = None,
+    compare: flag.Compare = None,
+    measured: flag.Measured = None,
+    env: flag.Env = None,
+    vocab_size: flag.VocabSize = None,
+    images_per_sample: flag.Images = None,
+    image_size: flag.ImageSize = None,
+    image_tokens: flag.ImageTokens = None,
+    freeze: flag.Freeze = None,
+    confirm: flag.Confirm = None,
+    top: flag.Top = None,
+    work_dir: flag.WorkDir = None,
+    as_json: flag.AsJson = False,
 ) -> None:
     """Rank layouts with no cluster, from a preset and whatever --measured adds."""
-    request, notes = _request(locals())
-    from raysearch.plan import plan
-
-    _show(plan(request, notes), as_json)
+    _show_result(api.plan(source, **_options(locals())), as_json)
 
 
 @app.command()
 def predict(
     table: Annotated[Path, Argument(metavar="TABLE", help="A run table: .csv or .xlsx.")],
-    hardware: HardwareName = None,
-    devices_per_node: PerNode = None,
-    memory_gib: MemoryGib = None,
-    measured: Measured = None,
-    as_json: AsJson = False,
+    hardware: flag.HardwareName = None,
+    devices_per_node: flag.PerNode = None,
+    memory_gib: flag.MemoryGib = None,
+    measured: flag.Measured = None,
+    as_json: flag.AsJson = False,
 ) -> None:
     """Predict time and memory for each row of a run table."""
-    from raysearch.inputs.request import read_hardware
-    from raysearch.predict import predict
-    from raysearch.report.terminal import show_predictions, stdout_console
+    from raysearch.report.terminal import show_predictions
 
-    if memory_gib is not None and not 0 < memory_gib < 1e9:
-        raise InputError(f"--memory-gib is {memory_gib}: should be a positive number")
-    device = read_hardware(hardware) if hardware else None
-    answer = predict(table, device, [Path(path) for path in measured or ()], devices_per_node, memory_gib)
-    if as_json:
-        print(json.dumps(answer.rows, indent=2))
-    else:
-        show_predictions(stdout_console(), answer.rows)
-    for note in answer.notes:
-        _say(note)
+    rows = api.predict(
+        table,
+        hardware=hardware,
+        measured=measured or (),
+        devices_per_node=devices_per_node,
+        memory_gib=memory_gib,
+    )
+    _show(rows, show_predictions, as_json)
 
 
 @app.command()
 def inspect(
-    source: Input,
-    devices: Devices = None,
-    seq_length: SeqLength = None,
-    global_batch_size: BatchSize = None,
-    as_json: AsJson = False,
+    source: flag.Input,
+    devices: flag.Devices = None,
+    seq_length: flag.SeqLength = None,
+    global_batch_size: flag.BatchSize = None,
+    env: flag.Env = None,
+    vocab_size: flag.VocabSize = None,
+    images_per_sample: flag.Images = None,
+    image_size: flag.ImageSize = None,
+    image_tokens: flag.ImageTokens = None,
+    freeze: flag.Freeze = None,
+    as_json: flag.AsJson = False,
 ) -> None:
     """Show what was understood of an input."""
-    request, notes = _request(locals())
-    from raysearch.inspection import inspect
-    from raysearch.report.terminal import show_inspection, stdout_console
+    understood = api.inspect(source, **_options(locals()))
+    from raysearch.report.terminal import show_inspection
+
+    _show(understood, show_inspection, as_json)
+
+
+@app.command()
+def trace(
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A trace, a rank's profiler directory, or a folder of them.")
+    ],
+    step: Annotated[int | None, Option(metavar="N", min=0, help="Only this step. [default: all]")] = None,
+    as_json: flag.AsJson = False,
+) -> None:
+    """Say where a profiled step's time and memory went, and what is wrong."""
+    from raysearch.report.traces import show_trace
+
+    _show(api.trace(path, step=step), show_trace, as_json)
+
+
+@app.command()
+def check(
+    source: Annotated[
+        list[str] | None,
+        Argument(metavar="[INPUT]", help="The job, as for run, or a YAML file of cases to run alone."),
+    ] = None,
+    devices: flag.Devices = None,
+    devices_per_node: flag.PerNode = None,
+    hardware: flag.HardwareName = None,
+    memory_gib: flag.MemoryGib = None,
+    seq_length: flag.SeqLength = None,
+    global_batch_size: flag.BatchSize = None,
+    dtype: flag.Dtype = None,
+    fix: flag.Fix = None,
+    env: flag.Env = None,
+    vocab_size: flag.VocabSize = None,
+    images_per_sample: flag.Images = None,
+    image_size: flag.ImageSize = None,
+    image_tokens: flag.ImageTokens = None,
+    freeze: flag.Freeze = None,
+    setup: flag.Setup = None,
+    resource: flag.Resource = None,
+    cases: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A YAML file of cases to add. Repeatable.")
+    ] = None,
+    measured: Annotated[
+        Path | None, Option(metavar="DIR", help="An earlier work directory to compare speed and memory with.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**31, help="Of the inputs.")] = 0,
+    work_dir: Annotated[str | None, Option(metavar="DIR", help="Where check.json and check.csv go.")] = None,
+    as_json: flag.AsJson = False,
+) -> None:
+    """Check that every device of this cluster computes correctly and at full speed."""
+    options = _options(locals(), "cases", "measured", "seed")
+    outcome = api.check(source, cases=cases or (), earlier=measured, seed=seed, **options)
+    from raysearch.report.checks import show_check
+
+    _show(outcome.model_dump(mode="json") if as_json else outcome, show_check, as_json)
+    raise typer.Exit(0 if outcome.passed else 1)
+
+
+@app.command()
+def report(
+    work_dir: Annotated[
+        str, Argument(metavar="WORK_DIR", help="Of a finished run or plan: a path or a URI.")
+    ],
+    as_json: flag.AsJson = False,
+) -> None:
+    """Write the HTML report again."""
+    page = api.report(work_dir)
+    print(json.dumps({"report": page}) if as_json else printable(page))
+
+
+@app.command()
+def schema() -> None:
+    """Print the job file's JSON Schema, for editors."""
+    print(json.dumps(api.job_schema(), indent=2))
+
+
+def _options(arguments: dict[str, Any], *others: str) -> api.Options:
+    """A command's arguments are named as the options, apart from these."""
+    skipped = ("source", "as_json", "dry_run", *others)
+    return cast(api.Options, {name: value for name, value in arguments.items() if name not in skipped})
+
+
+def _show(answer: Any, as_text: Callable[[Any, Any], None], as_json: bool) -> None:
+    from raysearch.report.terminal import stdout_console
 
     if as_json:
-        print(json.dumps(inspect(request, notes), indent=2))
+        print(json.dumps(answer, indent=2))
     else:
-        show_inspection(stdout_console(), inspect(request, notes))
+        as_text(stdout_console(), answer)
 
 
-def _request(arguments: dict[str, Any]) -> tuple["Request", tuple[str, ...]]:
-    """A command's arguments are named as the job file's keys, apart from these four."""
-    from raysearch.inputs.request import read_request
+def _show_result(result: "Result", as_json: bool) -> None:
+    from raysearch.report.terminal import show_result
 
-    flags = {name: value for name, value in arguments.items() if name != "as_json"}
-    source, fix, compare = flags.pop("source"), flags.pop("fix", None), flags.pop("compare", None)
-    return read_request(source, flags, fix or (), compare or ())
-
-
-def _show(result: "Result", as_json: bool) -> None:
-    from raysearch.report.terminal import show_result, stdout_console
-
-    if as_json:
-        print(result.model_dump_json(indent=2))
-    else:
-        show_result(stdout_console(), result)
+    _show(result.model_dump(mode="json") if as_json else result, show_result, as_json)
 
 
 def _say(text: str) -> None:
-    print("".join(c if c.isprintable() else " " for c in text), file=sys.stderr)
-
-
-@contextmanager
-def _without_rays_output() -> Iterator[None]:
-    """Ray prints pages about a node that dies, and of that raysearch says what matters in a line."""
-    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
-        yield
+    print(printable(text), file=sys.stderr)
 
 
 @contextmanager

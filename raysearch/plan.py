@@ -1,16 +1,18 @@
 """`raysearch plan`: rank layouts with no cluster, from a preset and whatever was measured before."""
 
+from contextlib import nullcontext
 from functools import partial
 
 from raysearch.cost.estimator import Estimator
-from raysearch.cost.ranking import rank, with_comparison
+from raysearch.cost.ranking import rank
 from raysearch.errors import InputError, NothingFitsError, RaysearchError
-from raysearch.inputs.jobs import job_to_plan, layouts_to_compare
+from raysearch.inputs.jobs import job_to_plan, layouts_to_compare, own_layout
 from raysearch.inputs.measured import read_measured
 from raysearch.inputs.request import Request
 from raysearch.job.presets import PRESETS
 from raysearch.journal.result import ClusterSize, Result
 from raysearch.journal.store import open_journal
+from raysearch.report.publish import conclude
 from raysearch.search.confirm import confirm_memory
 from raysearch.space.legal import require_space
 
@@ -20,16 +22,18 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
     if not request.hardware:
         raise InputError(f"`plan` needs --hardware: one of {', '.join(PRESETS)}, or a YAML file")
     if not request.devices:
-        raise InputError("`plan` needs --devices")
+        raise InputError(request.unsaid.get("devices", "`plan` needs --devices"))
     jobs = [job_to_plan(request, request.hardware, devices) for devices in request.devices]
-    evidence, left_out = read_measured(request.measured, jobs[0].hardware)
-    estimator = Estimator(jobs[0].hardware, jobs[0].workload.dtype, evidence)
+    learned = read_measured(request.measured, jobs[0].hardware, None, jobs[0].workload)
+    estimator = Estimator(jobs[0].hardware, jobs[0].workload.dtype, learned.measurements)
 
     answers: list[Result | RaysearchError] = []
     for job in jobs:
         try:
             confirm = partial(confirm_memory, estimator, job, request.confirm or 0)
-            answers.append(rank(estimator, require_space(job), request.top, confirm=confirm))
+            baseline, remarks = own_layout(request, job)
+            found = rank(estimator, require_space(job), request.top, confirm=confirm, baseline=baseline)
+            answers.append(found.replace(notes=remarks + found.notes))
         except (InputError, NothingFitsError) as error:
             answers.append(error)
     result = next((answer for answer in answers if isinstance(answer, Result)), answers[-1])
@@ -37,12 +41,10 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
         raise result
 
     sizes = [_size(job.devices, answer) for job, answer in zip(jobs, answers, strict=True) if len(jobs) > 1]
-    result = with_comparison(estimator, result, layouts_to_compare(request, result.job))
-    result = result.replace(notes=notes + left_out + result.notes, sizes=sizes)
-    if request.work_dir:
-        with open_journal(request.work_dir) as journal:
-            return journal.publish(result)
-    return result
+    result = result.replace(notes=notes + learned.notes + result.notes, sizes=sizes)
+    compared = layouts_to_compare(request, result.job)
+    with open_journal(request.work_dir) if request.work_dir else nullcontext() as journal:
+        return conclude(result, estimator, learned, compared, request.launch, journal)
 
 
 def _size(devices: int, answer: Result | RaysearchError) -> ClusterSize:

@@ -58,7 +58,7 @@ def predict(
             answers[index]["refused"] = str(error)
 
     for device, runs in by_hardware.items():
-        evidence, left_out = read_measured(measured, device)
+        evidence, left_out, _ = read_measured(measured, device)
         estimator = Estimator(device, next(iter(runs.values())).workload.dtype, evidence)
         notes += [*left_out, basis_sentence(basis(estimator), device.name)]
         rests_on = "measured" if evidence else "preset"

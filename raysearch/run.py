@@ -1,7 +1,6 @@
 """`raysearch run`: profile, fit, search, validate."""
 
 import sys
-from dataclasses import replace
 from functools import partial
 
 if __name__ == "__main__":
@@ -12,31 +11,27 @@ if __name__ == "__main__":
 
 from raysearch.cluster.meter import Meter
 from raysearch.cluster.metrics import Metrics
-from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cluster.start import ray_session
-from raysearch.cost.capacity import leanest, nothing_fits
 from raysearch.cost.estimator import Estimator
-from raysearch.cost.ranking import rank, with_comparison
-from raysearch.errors import InputError
-from raysearch.inputs.jobs import detected_hardware, job_to_run, layouts_to_compare
-from raysearch.inputs.measured import read_measured
+from raysearch.cost.ranking import rank
 from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import lasting_work_dir
-from raysearch.job.presets import PRESETS
 from raysearch.journal.result import Result, Spent
 from raysearch.journal.store import open_journal
 from raysearch.report.progress import Progress
+from raysearch.report.publish import conclude
 from raysearch.search.confirm import confirm_memory
 from raysearch.search.guide import Guide
 from raysearch.search.ledger import Ledger
+from raysearch.search.preparation import check_before_starting, pool_for, problem_on
 from raysearch.search.probes import choose_probes
 from raysearch.search.profile import profiler_on
+from raysearch.search.trainer import trainer_for, warm_ranks
 from raysearch.search.tuning import search
-from raysearch.space.legal import require_space
 
 
 def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
-    _check_before_starting(request)
+    check_before_starting(request)
     meter = Meter(request.budget)
     with (
         open_journal(lasting_work_dir(request.work_dir, request.name)) as journal,
@@ -48,56 +43,39 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
         pool, devices = pool_for(request)
         progress.say(f"Starting ranks on {pool} of {which_ray}")
 
-        with profiler_on(pool, ledger) as profiler:
+        # Job -> legal layouts -> probes -> Ray actors -> journal
+        with profiler_on(pool, ledger, warm_ranks(request)) as profiler:
             device = profiler.device
-            hardware, guessed = detected_hardware(device, pool.per_node if pool.devices >= devices else None)
-            job, left_out = job_to_run(request, request.hardware or hardware, devices)
-            space, compared = require_space(job), layouts_to_compare(request, job)
-            past, skipped = read_measured(request.measured, job.hardware, device.setup)
-            prior = Estimator(job.hardware, job.workload.dtype)
-            # Probes can correct the preset's memory by a little, and never by this much.
-            if leanest(prior, job)[1] > 1.25 * job.hardware.usable_bytes():
-                raise nothing_fits(prior, job)
-            probes = choose_probes(prior, space, profiler.pool, device.memory_gib)
-            profiler.run(probes, prior, budget_share=0.5 if request.validations else 0.9)
+            problem = problem_on(request, device, pool, devices)
+            space, job, baseline = problem.space, problem.space.job, problem.baseline
+            trainer = profiler.use(trainer_for(request, job))
+            probes = choose_probes(problem.prior, space, profiler.pool, device.memory_gib, trainer.program)
+            profiler.screen(probes, job.hardware)
+            profiler.run(probes, problem.prior, budget_share=0.5 if request.validations else 0.9)
 
-        evidence = [*past, *journal.on(device.setup)]
-        guide = Guide(Estimator(job.hardware, job.workload.dtype, evidence), space, evidence)
-        if not request.validations:
+        # Journal -> fit predictors
+        measured = [each for each in journal.on(device.setup) if each.holds_for(trainer.program)]
+        evidence = [*problem.learned.measurements, *measured]
+        guide = Guide(Estimator(job.hardware, job.workload.dtype, evidence), space, evidence, baseline)
+
+        # Score every layout -> Ray Tune -> real runs -> refit
+        validations = request.validations * profiler.has_a_sound_node
+        if not validations:
             guide.runs.clear()
-        searcher = search(guide, request.validations, request.top, profiler.pool, device, ledger)
+        searcher = search(guide, validations, request.top, profiler.pool, device, trainer, ledger)
 
-        # Shape-only steps take minutes on a large model, so under a budget they must be asked for.
-        confirm = partial(
-            confirm_memory, guide.estimator, job, request.confirm or (0 if meter.limited else request.confirm)
-        )
+        # Result -> report. Shape-only steps can take minutes, so under a budget they must be asked for.
+        estimator, finalists = guide.estimator, (request.confirm or 0) if meter.limited else request.confirm
+        confirm = partial(confirm_memory, estimator, job, finalists)
         result = rank(
-            guide.estimator, space, request.top, guide.runs, searcher.refined, journal.work_dir, confirm
+            estimator, space, request.top, guide.runs, searcher.refined, journal.work_dir, confirm, baseline
         )
-        notes += left_out + skipped + (() if request.hardware else guessed) + profiler.notes + searcher.notes
-        result = with_comparison(guide.estimator, result, compared)
-        spent = Spent(wall_s=meter.wall_s, device_hours=meter.device_hours)
-        return journal.publish(result.replace(notes=notes + result.notes, spent=spent))
-
-
-def pool_for(request: Request) -> tuple[Pool, int]:
-    """The part of the cluster that the job may use, and the job's own device count."""
-    kind = request.hardware.device if request.hardware else None
-    cluster = find_pool(
-        kind, request.stall_timeout_s, request.resource, request.max_nodes, request.devices_per_node
-    )
-    devices = request.devices[0] if request.devices else cluster.default_devices()
-    return replace(
-        cluster.trimmed(devices, request.devices_per_node), node_timeout_s=request.node_timeout_s
-    ), devices
-
-
-def _check_before_starting(request: Request) -> None:
-    """Whatever can be refused without a cluster."""
-    if len(request.devices) > 1:
-        raise InputError("`run` takes one device count; `plan` compares several")
-    job, _ = job_to_run(request, request.hardware or PRESETS["cpu"], (*request.devices, 1)[0])
-    if request.devices:
-        require_space(job)
-        layouts_to_compare(request, job)
-    read_measured(request.measured, job.hardware)
+        result = result.replace(
+            notes=notes + problem.notes + trainer.notes + profiler.notes + searcher.notes + result.notes,
+            spent=Spent(wall_s=meter.wall_s, device_hours=meter.device_hours),
+            setup=device.setup,
+            program=trainer.program,
+        )
+        return conclude(
+            result, estimator, problem.learned, problem.compared, request.launch, journal, trainer.python
+        )

@@ -54,3 +54,18 @@ def job(work, devices, hardware="cpu", **more):
 
 def large_job(model=LLAMA_8B, devices=16, global_batch_size=64, hardware="a100", **more):
     return job(workload(model, 4096, global_batch_size, "bf16", stack=FUSED), devices, hardware, **more)
+
+
+VIT = {"hidden_size": 48, "num_attention_heads": 4, "ffn_hidden_size": 96, "patch_size": 4, "image_size": 16}
+QWEN_VL = LLAMA.replace(
+    tied_embeddings=True,
+    vision=VIT
+    | {"num_layers": 3, "any_size": True, "window": 6, "full_attention_layers": [1], "norm": "rms"}
+    | {
+        "projector": {"merge": 2, "norm": True, "ffn_hidden_size": 64},
+        "images": {"per_sample": 2, "tokens_per_tile": 4},
+    },
+)
+LLAVA = LLAMA.replace(
+    vision=VIT | {"num_layers": 2, "class_token": True, "projector": {"ffn_hidden_size": 64}}
+)

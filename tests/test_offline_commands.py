@@ -59,8 +59,11 @@ def test_plan_compares_cluster_sizes(cli, llama):
     )
 
 
-def test_the_users_layout_is_explained_beside_the_winner_or_any_other(cli):
-    _, result, _ = cli("plan", JOB, "--hardware", "cpu", "--json")
+def test_the_users_layout_is_explained_beside_the_winner_or_any_other(cli, tmp_path):
+    (tmp_path / "own.yaml").write_text(JOB.read_text() + "layout: {tp: 2}")
+    _, result, _ = cli("plan", tmp_path / "own.yaml", "--hardware", "cpu", "--json")
+    baseline = result["baseline"]
+    assert baseline["candidate"]["layout"]["tp"] == 2 and baseline["speedup_low"] < baseline["speedup"] > 1
     own, winner = result["comparison"]
     assert own["layout"]["tp"] == 2 and own["seconds"]["tp communication"] > 0
     assert winner["layout"] == result["candidates"][0]["layout"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from raysearch.journal.store import read_journal
-from tests.users import JOB, Head, new_user, recording_proxy, wait_until, wait_until_all_gone
+from tests.users import JOB, Head, new_user, planted, recording_proxy, wait_until, wait_until_all_gone
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +68,9 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(user):
     namespace = ["unshare", "--user", "--map-root-user", "--mount"]
     if subprocess.run(["sh", "-c", '"$@" true', "-", *namespace], capture_output=True).returncode:
         pytest.skip("a small file system needs a mount namespace, which cannot be made here")
-    # The journal's reserve, and three pages for the journal itself.
+    # The journal's reserve, the quick check's files, and a few pages for the journal itself.
     script = (
-        'mkdir small && mount -t tmpfs -o size=1036k small small && "$@"; s=$?; cp -r small kept; exit $s'
+        'mkdir small && mount -t tmpfs -o size=1064k small small && "$@"; s=$?; cp -r small kept; exit $s'
     )
     process = user.start(JOB, "--work-dir", "small", under=[*namespace, "sh", "-c", script, "-"])
     _, err = process.communicate(timeout=300)
@@ -143,6 +143,31 @@ def test_a_trial_that_hangs_twice_is_recorded_and_the_search_goes_on(user):
     winner, *_, hung = (candidate["measured"] for candidate in json.loads(out)["candidates"])
     assert (winner["status"], hung["status"], hung["fault"]) == ("ok", "timeout", "stall")
     assert "no progress" in hung["cause"] and "--- rank 1 ---" in Path(hung["log"]).read_text()
+
+
+def test_a_layout_that_drops_a_gradient_reduction_never_wins(user):
+    job = planted(user, "dropped_reduction", "memory_gib: 1.3\nlayout: {pp: 2, recompute: full}")
+    result, _ = user.run(job, "--fix", "dp=2", "--fix", "zero=0", "--validate", 2, "--json", status=0)
+    winner, *_, dropped = result["candidates"]
+    assert (dropped["layout"]["dp"], dropped["measured"]["status"], dropped["expected_step_time_s"]) == (
+        2,
+        "ok",
+        None,
+    )
+    assert dropped["agreement"]["verdict"] == "diverges" and "gradient norm" in dropped["agreement"]["reason"]
+    assert winner["layout"] != dropped["layout"]
+
+
+def test_a_slow_device_is_named_and_kept_out_of_the_fits(user):
+    result, _ = user.run(planted(user, "slow_device"), "--work-dir", "slow", "--json")
+    assert any(
+        re.search(r"cpu:1 on node \S+ is slow .* kept out of the fits", note) for note in result["notes"]
+    )
+    journal = read_journal(user.folder / "slow" / "journal.jsonl")
+    assert {m.probe.kind for m in journal} == {"operator"} and not any(
+        c["measured"] for c in result["candidates"]
+    )
+    assert min(m.outcome.forward_s for m in journal if m.probe.op == "linear") < 0.02
 
 
 def test_a_job_that_cannot_fit_ends_before_any_probe(user):

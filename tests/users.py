@@ -38,13 +38,14 @@ class User:
         # Ray renames its workers, which would otherwise overwrite the environment that /proc shows.
         self.env["SPT_NOENV"] = "1"
 
-    def start(self, *words, under=()):
-        command = [*under, sys.executable, "-m", "raysearch.run", *map(str, words)]
+    def start(self, *words, under=(), command="run"):
+        module = ["raysearch.run"] if command == "run" else ["raysearch", command]
+        command = [*under, sys.executable, "-m", *module, *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=self.env, cwd=self.folder, start_new_session=True, **pipes)
 
-    def run(self, *words, status=0):
-        process = self.start(*words)
+    def run(self, *words, status=0, command="run"):
+        process = self.start(*words, command=command)
         out, err = process.communicate(timeout=900)
         assert process.returncode == status and "Traceback" not in err, err
         return json.loads(out) if "--json" in words else out, err
@@ -122,6 +123,15 @@ def new_user():
             assert seen == []
         finally:
             user.kill_all()
+
+
+def planted(user, fault, settings="memory_gib: 1.5"):
+    """A job file whose ranks have one of the faults in fixtures/planted."""
+    setup = f"export PLANTED={fault} PYTHONPATH={JOB.with_name('planted')}:$PYTHONPATH"
+    (path := user.folder / "planted.yaml").write_text(
+        JOB.read_text().replace("memory_gib: 1.5", f"{settings}\nsetup: {setup}")
+    )
+    return path
 
 
 def free_port():

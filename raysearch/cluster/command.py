@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from raysearch.job import DeviceKind
 from raysearch.journal.records import Failure
 
+NODES_PYTHON = "$RAYSEARCH_PYTHON"
+"""As a word of `argv`, the interpreter that runs raysearch on that node."""
+
 
 @dataclass(frozen=True, repr=False)
 class Command:
     """Each rank also gets torchrun's variables, and these:
 
     RAYSEARCH_DEVICE     cpu, cuda or npu
-    RAYSEARCH_PYTHON     the interpreter that runs raysearch on its node
     RAYSEARCH_SCRATCH    a folder on its node, removed afterwards. What is left in out/ there comes back
     RAYSEARCH_EVENTS_FD  a pipe. Each line written to it comes back, and is a sign of life
     """
@@ -24,6 +26,8 @@ class Command:
     """By default the scratch folder."""
     files: Mapping[str, str | bytes] = field(default_factory=dict)
     """Written under the scratch folder first."""
+    setup: str | None = None
+    """Shell text that comes first. What it sets reaches the rank, but for its place and its devices."""
     own: bool = False
     """Whether `argv` are arguments of the node's Python, to run with raysearch's own settings."""
     inherits_store: bool = False

@@ -45,6 +45,8 @@ class Fleet:
         self.pool, self._meter, self._say, self._program = pool, meter, say, program
         self.most_nodes = pool.max_nodes or pool.job_nodes or pool.nodes
         self.notes: tuple[str, ...] = ()
+        self.why_left_out: Callable[[Gang], str | None] = lambda gang: None
+        """Asked of each node before it gets any work."""
         self._threads = ThreadPoolExecutor(self.most_nodes)
         self._members: dict[Future[None], _Member] = {}
         self._lock, self._begun, self._closed = threading.Lock(), threading.Event(), threading.Event()
@@ -69,6 +71,12 @@ class Fleet:
                 self.pool, kind=setup.device, named_resource=self.pool.resource, kind_is_a_guess=False
             )
         return self._device
+
+    def idle_gangs(self) -> list[Gang]:
+        """Those of the chosen kind, between `start` and `serve`."""
+        assert self._device
+        members = list(self._members.values())
+        return [m.gang for m in members if m.gang and m.ready and m.ready.setup == self._device.setup]
 
     def serve(self, work: Work, ends_at: float) -> None:
         """Until the work is done, and only once."""
@@ -103,6 +111,8 @@ class Fleet:
                 return
             if any(member.gang for member in self._members.values()):
                 last_held = time.monotonic()
+            elif self._work and time.time() > self.pool.ends_at:
+                return
             elif self._failed_starts and not self.pool.within_reach():
                 raise self._failed_starts[-1]
             else:
@@ -148,7 +158,9 @@ class Fleet:
             self.leave_out(gang, f"it is {ready.setup}, and one fit cannot also cover {self._device.setup}")
             return False
         gang.pool = self.pool
-        return True
+        if why := self.why_left_out(gang):
+            self.leave_out(gang, why)
+        return not why
 
     def _start_failed(self, gang: Gang, error: StartError) -> None:
         if self._closed.is_set() or (error.failure.fault == "budget" and self._device):

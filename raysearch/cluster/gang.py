@@ -15,6 +15,7 @@ from raysearch.cluster.ranks import Ranks, RanksError, how_it_ended
 from raysearch.errors import ClusterError
 from raysearch.journal.messages import EVENTS, Died, Done, Event, Measured, Ready, Task, Working
 from raysearch.journal.records import Failure, Outcome, Probe
+from raysearch.scripts.arguments import Arguments
 from raysearch.scripts.failures import explained
 from raysearch.scripts.secrets import Secrets, secret_arguments
 
@@ -66,12 +67,12 @@ class Gang:
             raise StartError(self._ended_by(error)) from error
 
     def measure(
-        self, probes: Sequence[Probe], seconds: float = 0, step_s: float = 0
+        self, probes: Sequence[Probe], seconds: float = 0, step_s: float = 0, idle_ranks: Sequence[int] = ()
     ) -> Iterator[tuple[Probe, Outcome]]:
         """An outcome for every probe, as each arrives. `step_s`, the expected step time, adds patience."""
         left = list(probes)
         while left and not self._closed.is_set():
-            task, at = Task(probes=tuple(left), seconds=seconds), {}
+            task, at = Task(probes=tuple(left), seconds=seconds, idle_ranks=tuple(idle_ranks)), {}
             try:
                 self._start()
                 more = f" and {len(left) - 1} more" * (len(left) > 1)
@@ -124,7 +125,7 @@ class Gang:
         return ranks
 
     def _launch(self, command: Command) -> None:
-        self._secrets = Secrets(os.environ, command.variables, secret_arguments(command.argv))
+        self._secrets = Secrets(os.environ, command.variables, secret_arguments(Arguments(command.argv)))
         with self._stopping:
             if not self._closed.is_set():
                 self._ranks = Ranks(self.pool, self._group, self._bundles, self.purpose)

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import queue
+import re
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import IO
 
 import ray
 
-from raysearch.cluster.command import Command, Host
+from raysearch.cluster.command import NODES_PYTHON, Command, Host
 from raysearch.cluster.keeper import SCRATCH_VARIABLE, Keeper
 from raysearch.cluster.variables import VISIBLE_DEVICES, device_variables, free_hccl_base, rank_variables
 from raysearch.job import DeviceKind
@@ -26,6 +27,15 @@ Happening = tuple[int, str | int]
 _DEVICE_FILES: tuple[tuple[DeviceKind, str], ...] = (("npu", "davinci[0-9]*"), ("cuda", "nvidia[0-9]*"))
 # A rank's own children may keep its pipe open after it has exited.
 _LAST_LINES_S = 1.0
+_PLACE = re.compile(
+    r"MASTER_.*|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|.*_VISIBLE_DEVICES|HCCL_IF_BASE_PORT|RAYSEARCH_.*"
+)
+# In a function, so that a sourced file sees none of the rank's arguments.
+_AFTER_SETUP = """
+setup=$1 && shift && before() { eval "$setup"; }
+before </dev/null || { echo "raysearch: the set-up command failed with status $?" >&2; exit 1; }
+exec env "$@"
+"""
 
 
 class Node:
@@ -80,9 +90,10 @@ class Node:
             log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - it lives as long as the rank
             # So that after the log is emptied the rank writes at its start.
             fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
+            environment = variables | {name: str(value) for name, value in own.items()}
             process = subprocess.Popen(
-                [sys.executable, "-u", *command.argv] if command.own else command.argv,
-                env=variables | {name: str(value) for name, value in own.items()},
+                _argv(command, environment),
+                env=environment,
                 cwd=command.directory or self._scratch,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -158,6 +169,16 @@ class Node:
         if self._keeper:
             self._keeper.close()
             self._keeper = None
+
+
+def _argv(command: Command, environment: Mapping[str, str]) -> list[str]:
+    argv = [sys.executable, "-u"] * command.own + [
+        sys.executable if word == NODES_PYTHON else word for word in command.argv
+    ]
+    if not command.setup:
+        return argv
+    kept = [f"{name}={value}" for name, value in environment.items() if _PLACE.fullmatch(name)]
+    return ["bash", "-c", _AFTER_SETUP, "raysearch", command.setup, *kept, *argv]
 
 
 def _relay(rank: int, process: "subprocess.Popen[str]", pipe: int, events: "queue.Queue[Happening]") -> None:

@@ -21,7 +21,7 @@ _HCCL_BASES = range(20_000, 32_000, _HCCL_PORTS)
 
 def device_variables(kind: DeviceKind, on_one_node: bool, address: str = "") -> dict[str, str]:
     """What any command needs in order to run on this node's devices. `address` is the node's own."""
-    variables = {"RAYSEARCH_DEVICE": kind, "RAYSEARCH_PYTHON": sys.executable}
+    variables: dict[str, str] = {"RAYSEARCH_DEVICE": kind}
     if "OMP_NUM_THREADS" not in os.environ or kind == "cpu":
         variables["OMP_NUM_THREADS"] = "1"
     if home := os.environ.get("RAYSEARCH_USER_HOME"):

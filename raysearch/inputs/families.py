@@ -14,10 +14,19 @@ class Config:
         self.fields, self.source = fields, source
         self.defaulted: dict[str, Any] = {}
         self.notes: list[str] = []
+        self._prefix = ""
+
+    def section(self, name: str) -> "Config":
+        """A nested config, whose defaults and notes are reported with this one's."""
+        if not isinstance(fields := self.fields.get(name) or {}, dict):
+            raise InputError(f"{self.source}: {name} should be a JSON object")
+        inner = Config(fields, self.source)
+        inner.defaulted, inner.notes, inner._prefix = self.defaulted, self.notes, f"{name}."
+        return inner
 
     def get(self, name: str, default: Any) -> Any:
         if self.fields.get(name) is None:
-            self.defaulted[name] = default
+            self.defaulted[self._prefix + name] = default
             return default
         return self.fields[name]
 
@@ -48,7 +57,7 @@ def _gpt2(c: Config) -> dict[str, Any]:
     }
 
 
-def _llama(
+def llama(
     c: Config,
     layers: int = 32,
     hidden: int = 4096,
@@ -78,7 +87,7 @@ def _llama(
 
 
 def _mixtral(c: Config) -> dict[str, Any]:
-    model = _llama(c, kv_heads=8, ffn=14336)
+    model = llama(c, kv_heads=8, ffn=14336)
     experts = {
         "count": c.number("num_local_experts", 8),
         "topk": c.number("num_experts_per_tok", 2),
@@ -97,13 +106,13 @@ def _qwen3_moe(c: Config) -> dict[str, Any]:
         "ffn_hidden_size": c.number("moe_intermediate_size", 768),
         "leading_dense_layers": len(dense),
     }
-    model = _llama(c, layers=24, hidden=2048, kv_heads=4, ffn=6144, vocab=151936)
+    model = llama(c, layers=24, hidden=2048, kv_heads=4, ffn=6144, vocab=151936)
     return model | {"qk_norm": True, "experts": experts}
 
 
 def _deepseek(c: Config, v3: bool) -> dict[str, Any]:
     c.require("moe_layer_freq", 1)
-    model = _llama(c, 61, 7168, 128, ffn=18432, vocab=129280) if v3 else _llama(c, vocab=102400)
+    model = llama(c, 61, 7168, 128, ffn=18432, vocab=129280) if v3 else llama(c, vocab=102400)
     width = c.number("moe_intermediate_size", 2048 if v3 else 1407)
     experts = {
         "count": c.number("n_routed_experts", 256 if v3 else 64),
@@ -131,6 +140,15 @@ def _deepseek(c: Config, v3: bool) -> dict[str, Any]:
     }
 
 
+def _gemma3(c: Config) -> dict[str, Any]:
+    model: dict[str, Any] = llama(c, 26, 2304, 8, 4, 9216, 262208, 256, True) | {
+        "activation": "geglu",
+        "qk_norm": True,
+    }
+    # Each layer has two more norms, after its attention and its MLP.
+    return model | {"minor_parameters": 2 * model["num_layers"] * model["hidden_size"]}
+
+
 def _chatglm(c: Config) -> dict[str, Any]:
     grouped = c.get("multi_query_attention", False)
     return {
@@ -151,13 +169,15 @@ def _chatglm(c: Config) -> dict[str, Any]:
 FAMILIES: Mapping[str, Callable[[Config], dict[str, Any]]] = MappingProxyType(
     {
         "gpt2": _gpt2,
-        "llama": _llama,
-        "mistral": lambda c: _llama(c, kv_heads=8, ffn=14336),
+        "llama": llama,
+        "mistral": lambda c: llama(c, kv_heads=8, ffn=14336),
         "mixtral": _mixtral,
-        "qwen2": lambda c: _llama(c, ffn=22016, vocab=151936) | {"qkv_bias": True},
-        "qwen3": lambda c: _llama(c, ffn=22016, vocab=151936, head_dim=128) | {"qk_norm": True},
+        "qwen2": lambda c: llama(c, ffn=22016, vocab=151936) | {"qkv_bias": True},
+        "qwen3": lambda c: llama(c, ffn=22016, vocab=151936, head_dim=128) | {"qk_norm": True},
         "qwen3_moe": _qwen3_moe,
-        "gemma": lambda c: _llama(c, 28, 3072, 16, 16, 24576, 256000, 256, True) | {"activation": "geglu"},
+        "gemma": lambda c: llama(c, 28, 3072, 16, 16, 24576, 256000, 256, True) | {"activation": "geglu"},
+        "gemma3_text": _gemma3,
+        "internlm2": lambda c: llama(c, vocab=103168),
         "deepseek_v2": lambda c: _deepseek(c, v3=False),
         "deepseek_v3": lambda c: _deepseek(c, v3=True),
         "chatglm": _chatglm,

@@ -1,29 +1,51 @@
-"""--measured: run tables and earlier work directories, as measurements."""
+"""--measured: run tables, earlier work directories and profiles, as measurements."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from raysearch.errors import InputError
 from raysearch.inputs.run_table import TableRun, parse_run, read_rows
 from raysearch.inputs.sheet import CellError
-from raysearch.job import Hardware
+from raysearch.job import Hardware, Workload
 from raysearch.job.presets import PRESETS, preset_named_in
 from raysearch.journal.records import Measurement, Setup, TrainingProbe
+from raysearch.journal.result import TraceFinding
 from raysearch.journal.store import JOURNAL_NAME, read_journal
+from raysearch.traces import learning
+from raysearch.traces.analysis import Analysis, analysed
 
 MAX_RUNS = 3_000
+_KERNEL_TABLE = re.compile("kernel_details|op_summary")
+
+
+class Learned(NamedTuple):
+    measurements: list[Measurement]
+    notes: tuple[str, ...]
+    """On what was left out."""
+    findings: tuple[TraceFinding, ...]
 
 
 def read_measured(
-    paths: Sequence[Path], hardware: Hardware, setup: Setup | None = None
-) -> tuple[list[Measurement], tuple[str, ...]]:
-    """What holds for this hardware, and notes on what was left out. `setup` narrows journals to one."""
+    paths: Sequence[Path], hardware: Hardware, setup: Setup | None = None, workload: Workload | None = None
+) -> Learned:
+    """What holds for this hardware. `setup` narrows journals to one.
+
+    A profile's stages and memory count only if it is of this `workload`'s model.
+    """
     measurements: list[Measurement] = []
-    notes = []
+    notes, findings = [], []
     for path in paths:
-        is_journal = path.is_dir() or path.suffix == ".jsonl"
-        found, left_out = _journal(path, hardware, setup) if is_journal else _table(path, hardware)
+        if path.suffix == ".jsonl" or (path / JOURNAL_NAME).exists():
+            found, left_out = _journal(path, hardware, setup)
+        elif path.is_dir() or path.suffix in (".json", ".gz", ".db") or _KERNEL_TABLE.match(path.name):
+            analysis = analysed(path)
+            found, left_out = _profile(analysis, hardware, workload)
+            findings += findings_of(analysis, str(path))
+        else:
+            found, left_out = _table(path, hardware)
         measurements += found
         if left_out:
             total = len(found) + len(left_out)
@@ -31,7 +53,14 @@ def read_measured(
             notes.append(f"{len(left_out)} of the {total} records in {path} were left out: {reasons}")
     if (runs := sum(isinstance(m.probe, TrainingProbe) for m in measurements)) > MAX_RUNS:
         raise InputError(f"--measured holds {runs:,} usable runs, and the limit is {MAX_RUNS:,}")
-    return measurements, tuple(notes)
+    return Learned(measurements, tuple(notes), tuple(findings))
+
+
+def findings_of(analysis: Analysis, source: str) -> list[TraceFinding]:
+    return [
+        TraceFinding(kind=each.kind, message=each.message, cost_us=each.cost_ns / 1e3, source=source)
+        for each in analysis.findings
+    ]
 
 
 def _is_other_device(device_name: str | None, hardware: Hardware) -> bool:
@@ -46,7 +75,7 @@ def _is_other_device(device_name: str | None, hardware: Hardware) -> bool:
 def _journal(path: Path, hardware: Hardware, setup: Setup | None) -> tuple[list[Measurement], list[str]]:
     file = path / JOURNAL_NAME if path.is_dir() else path
     if not file.is_file():
-        raise InputError(f"{path} is neither a run table nor a work directory with a {JOURNAL_NAME}")
+        raise InputError(f"{file} does not exist")
     records = [record.replace(proposal=None) for record in read_journal(file)]
     fitting = Counter(
         record.setup
@@ -55,8 +84,31 @@ def _journal(path: Path, hardware: Hardware, setup: Setup | None) -> tuple[list[
     )
     wanted = setup or max(fitting, key=fitting.__getitem__, default=None)
     others = [record.setup for record in records if record.setup != wanted]
-    reasons = [f"measured on {s.busy_devices} x {s.device_name} with {s.software}" for s in others]
+    reasons = [f"measured on {each}" for each in others]
     return [record for record in records if record.setup == wanted], reasons
+
+
+def _profile(
+    analysis: Analysis, hardware: Hardware, workload: Workload | None
+) -> tuple[list[Measurement], list[str]]:
+    about = analysis.ranks[0].about
+    if about.device != hardware.device or _is_other_device(about.device_name, hardware):
+        return [], [f"it was profiled on {about.device_name or about.device}, not on {hardware.name}"]
+    dtype = workload.dtype if workload else "fp32" if hardware.device == "cpu" else "bf16"
+    found = [*learning.operators(analysis.ranks, dtype), *learning.collectives(analysis.ranks, hardware)]
+    reasons, stages = [], {}
+    for rank in (rank for rank in analysis.ranks if rank.operators) if workload else ():
+        assert workload
+        if isinstance(stage := learning.stage(rank, workload, hardware), str):
+            reasons.append(f"rank {rank.rank}'s step and memory, as {stage}")
+        else:
+            stages[stage[0]] = stage[1]
+    if not found:
+        reasons.append("it has no shapes: profile at level 1, or with record_shapes")
+    setup = Setup(
+        device=hardware.device, device_name=about.device_name, software="", busy_devices=len(analysis.ranks)
+    )
+    return [Measurement(setup=setup, probe=p, outcome=o) for p, o in (*found, *stages.items())], reasons
 
 
 def as_measurement(run: TableRun, hardware: Hardware) -> Measurement:

@@ -8,6 +8,7 @@ from pathlib import Path
 from raysearch.errors import InputError
 from raysearch.inputs.families import FAMILIES, Config
 from raysearch.inputs.text import read_json, validated
+from raysearch.inputs.vision_families import VISION_FAMILIES
 from raysearch.job import Model
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
@@ -35,13 +36,12 @@ def read_model(reference: str, base: Path = Path()) -> NamedModel:
     family = config.fields.get("model_type")
     if not isinstance(family, str):
         raise InputError(f"{config.source} has no model_type, so it is not a Hugging Face model config")
-    if family not in FAMILIES:
-        kind = "is multimodal, which" if "vision_config" in config.fields else "is an architecture that"
+    if family not in (known := {**FAMILIES, **VISION_FAMILIES}):
         raise InputError(
-            f"{config.source}: {family!r} {kind} raysearch does not model. It knows {', '.join(FAMILIES)}; "
-            "a job file can describe another decoder under `model:`."
+            f"{config.source}: {family!r} is an architecture that raysearch does not model. It knows "
+            f"{', '.join(known)}; a job file can describe another under `model:`."
         )
-    model = validated(Model, FAMILIES[family](config), config.source)
+    model = validated(Model, known[family](config), config.source)
     if config.defaulted:
         defaults = ", ".join(f"{key}={json.dumps(value)}" for key, value in config.defaulted.items())
         config.notes.insert(

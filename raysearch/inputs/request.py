@@ -1,4 +1,4 @@
-"""What the user asked for: a job file or a model config, with the command line's flags on top."""
+"""What the user asked for: a job file, a model config or a script, with the command line's flags on top."""
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -6,33 +6,62 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from raysearch.errors import InputError
-from raysearch.inputs.model_config import NamedModel, read_model
+from raysearch.inputs.images import ImageSettings, with_images
+from raysearch.inputs.model_config import read_model
+from raysearch.inputs.script import is_script, read_script, read_variables, script_words
 from raysearch.inputs.text import nearest, read_yaml, validated
-from raysearch.job import Dtype, Framework, Hardware, Layout, Model, Stack, Value
+from raysearch.job import Dtype, Framework, Hardware, Layout, Model, Stack
 from raysearch.job.budget import Budget
 from raysearch.job.job import Devices, GlobalBatchSize
+from raysearch.job.launch import Launch
 from raysearch.job.presets import PRESETS
 from raysearch.job.value import Positive, Size, Whole
 from raysearch.space.fix import read_fix, read_layout, split_pair
 
 DEFAULT_JOB_FILE = Path("raysearch.yaml")
 _YAML = (".yaml", ".yml")
+_ONLY_FOR_A_SCRIPT = ("env", "python", "real_data", "profile_ranks", "profile_steps", "vocab_size")
+_READ_WITH_A_SCRIPT = ("env", "python", "setup", "vocab_size", "seq_length", "global_batch_size", "hardware")
+_ANY_MODEL = Model(num_layers=1, hidden_size=2, num_attention_heads=1, ffn_hidden_size=1, vocab_size=1)
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 def _as_list(value: object) -> object:
-    return value.split(",") if isinstance(value, str) else value
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
 
 
-class Request(Value):
+class Request(ImageSettings):
     """The keys of a job file. A flag of the same name overrides each."""
 
     name: str | None = None
     """What to call the job; by default the name of its file."""
     model: Model
     """A Hugging Face config (a file, a folder or a hub name), or the model's fields."""
+    script: tuple[str, ...] = ()
+    """In place of `model`: a launch script with its arguments, or a training command."""
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
+    """Values for the script's variables."""
+    python: str | None = None
+    """The interpreter of the script's trials; by default the script's own if it names one,
+    else raysearch's."""
+    setup: str | None = None
+    """A shell command that comes first in every rank, such as sourcing CANN's set_env.sh."""
+    real_data: bool = False
+    """Whether the script's trials read its own data, and not Megatron's mock data."""
+    profile_ranks: Annotated[tuple[Annotated[Whole, Field(ge=0)], ...], BeforeValidator(_as_list)] = ()
+    """The ranks of the script's trials on which the profiler is switched on."""
+    profile_steps: Annotated[
+        tuple[Annotated[Whole, Field(ge=3, le=1000)], ...], BeforeValidator(_as_list)
+    ] = Field((), max_length=2)
+    """The first and the last step to profile, counted from 1; by default one after the timed ones."""
+    launch: SkipJsonSchema[Launch | None] = None
+    unsaid: SkipJsonSchema[dict[str, str]] = Field(default_factory=dict)
+    """What the script leaves open, each with a sentence on how to supply it."""
+    vocab_size: Size | None = None
+    """For a script whose tokenizer cannot be read."""
     seq_length: Size | None = None
     global_batch_size: GlobalBatchSize | None = None
     dtype: Annotated[Dtype, _LOWER_CASE] | None = None
@@ -57,7 +86,7 @@ class Request(Value):
     measured: tuple[Path, ...] = ()
     """Run tables and earlier work directories to learn from."""
     validations: Whole = Field(3, ge=0, le=1000, alias="validate")
-    """At most this many candidates really run."""
+    """At most this many candidates really run, your own layout among them; by default it and three more."""
     confirm: Whole | None = Field(None, ge=0, le=100)
     """How many finalists get a shape-only step to confirm their memory."""
     top: Size = Field(10, le=10_000)
@@ -105,33 +134,83 @@ def read_hardware(value: str | Mapping[str, Any], base: Path = Path()) -> Hardwa
 
 
 def read_request(
-    reference: str, flags: Mapping[str, Any], fix: Sequence[str] = (), compare: Sequence[str] = ()
+    source: str | Sequence[str],
+    flags: Mapping[str, Any],
+    fix: Sequence[str] = (),
+    compare: Sequence[str] = (),
 ) -> tuple[Request, tuple[str, ...]]:
-    """The request, and notes on how its input was understood. Flags that are None were not given."""
-    if reference.endswith(".sh"):
-        raise InputError(f"{reference}: launch scripts are not read. Give a model config or a YAML job file.")
-    is_job_file = reference.lower().endswith(_YAML)
-    fields: dict[str, Any] = read_yaml(Path(reference)) if is_job_file else {"model": reference}
-    base, source = (Path(reference).parent, reference) if is_job_file else (Path(), "")
-    named: NamedModel | None = None
-    if isinstance(fields.get("model"), str):
-        named = read_model(fields["model"], base)
-        fields["model"] = named.model
-    fields.setdefault("name", named.name if named and not is_job_file else Path(reference).stem)
+    """The request, and notes on how its input was understood. Flags that are None were not given.
+
+    Several words are a script with its arguments or a training command, which a job file may come before.
+    """
+    first, *rest = [source] if isinstance(source, str) else source
+    file = first if first.lower().endswith(_YAML) and " --" not in first else ""
+    base = Path(file).parent
+    fields = _job_file(Path(file)) if file else {}
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     for values, folder in ((fields, base), (given, Path())):
         _resolve(values, folder)
-    fields["fix"] = read_fix([*_fix_pairs(fields.get("fix", {}), source), *map(split_pair, fix)])
+    if rest or not file:
+        is_command = rest or is_script(first) or " --" in first
+        given |= (
+            {"script": script_words(rest if file else [first, *rest], Path())}
+            if is_command
+            else {"model": first}
+        )
+    fields["fix"] = read_fix([*_fix_pairs(fields.get("fix", {}), file), *map(split_pair, fix)])
     if compare:
         given["compare"] = [read_layout(text) for text in compare]
+    given["env"] = fields.get("env", {}) | given.get("env", {})
+
+    implied, notes = _implied(fields | given, base)
+    if file:
+        fields.setdefault("name", Path(file).stem)
+    for values in (fields, given):
+        if "model" in implied:
+            values.pop("model", None)
     # The file is checked alone first, so that an error in it names it.
-    validated(Request, fields, source)
-    return validated(Request, fields | given, ""), named.notes if named else ()
+    validated(Request, implied | fields, file)
+    request = validated(Request, implied | fields | given, "")
+    if request.layout and "validations" not in request.model_fields_set:
+        request = request.model_copy(update={"validations": request.validations + 1})
+    model, remarks = with_images(request.model, request)
+    return request.model_copy(update={"model": model}), notes + remarks
+
+
+def _job_file(path: Path) -> dict[str, Any]:
+    fields = read_yaml(path)
+    for name in {"launch", "unsaid"} & set(fields):
+        raise InputError(f"{path}: unknown key {name!r}. Did you mean 'script'?")
+    return fields
+
+
+def _implied(given: Mapping[str, Any], base: Path) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The fields that the script or the model's config gives, and notes."""
+    if "script" in given:
+        if "model" in given:
+            raise InputError("give either a model or a script, which says its own model")
+        # The script is read with these, so they are checked first.
+        needed = {key: given[key] for key in _READ_WITH_A_SCRIPT if key in given}
+        checked = validated(Request, {"model": _ANY_MODEL, **needed}, "")
+        return read_script(given["script"], {key: getattr(checked, key) for key in needed})
+    for key in _ONLY_FOR_A_SCRIPT:
+        if given.get(key):
+            raise InputError(f"{key} applies only to a launch script or a training command")
+    if not isinstance(given.get("model"), str):
+        return {}, ()
+    named = read_model(given["model"], base)
+    return {"model": named.model, "name": named.name}, named.notes
 
 
 def _resolve(values: dict[str, Any], base: Path) -> None:
     if isinstance(values.get("hardware"), str | dict):
         values["hardware"] = read_hardware(values["hardware"], base)
+    if "script" in values:
+        values["script"] = script_words(values["script"], base)
+    if "env" in values:
+        values["env"] = read_variables(values["env"])
+    if isinstance(python := values.get("python"), str) and "/" in python:
+        values["python"] = str((base / Path(python).expanduser()).absolute())
     if isinstance(values.get("work_dir"), str) and "://" not in values["work_dir"]:
         values["work_dir"] = base / Path(values["work_dir"]).expanduser()
     if isinstance(paths := values.get("measured"), str | list):

@@ -60,7 +60,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """Scalars stay text, for the field's own type to read: to YAML 1.1, `010` is 8 and `no` is false."""
     nodes_left = _MAX_YAML_NODES
 
-    def build(node: yaml.Node, depth: int) -> Any:
+    def build(node: yaml.Node, depth: int, own_keys: bool = False) -> Any:
         nonlocal nodes_left
         nodes_left -= 1
         if nodes_left < 0 or depth > _MAX_YAML_DEPTH:
@@ -71,10 +71,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
             return [build(item, depth + 1) for item in node.value]
         mapping: dict[str, Any] = {}
         for key, value in node.value:
-            name = str(build(key, depth + 1)).lower().replace("-", "_")
+            name = str(build(key, depth + 1))
+            name = name if own_keys else name.lower().replace("-", "_")
             if name in mapping:
                 raise InputError(f"{path}, line {key.start_mark.line + 1}: {name} is given twice")
-            mapping[name] = build(value, depth + 1)
+            mapping[name] = build(value, depth + 1, own_keys=name == "env")
         merged = mapping.pop("<<", {})
         given = {name: value for name, value in mapping.items() if value is not None}
         return {**merged, **given} if isinstance(merged, dict) else {"<<": merged}
@@ -124,4 +125,4 @@ def _keys_at(model: type[BaseModel], parents: list[str]) -> list[str]:
         annotation = model.model_fields[name].annotation
         options = (annotation, *get_args(annotation))
         model = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))
-    return [field.alias or name for name, field in model.model_fields.items()]
+    return list(model.model_json_schema()["properties"])

@@ -14,6 +14,8 @@ class Task(Value):
     probes: tuple[Probe, ...]
     seconds: float
     """About how long to spend timing a training probe, beyond its least number of steps."""
+    idle_ranks: tuple[int, ...] = ()
+    """Those that take no operator probe."""
 
 
 class Ready(Value):

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from raysearch.errors import InputError
 from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
+from raysearch.journal.checks import CheckProbe, Readings
 
 FORMAT = 1
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
@@ -78,6 +79,9 @@ class TrainingProbe(Value):
     """The limit that the ranks run under; null for all that the device has."""
     fake_rank: int | None = None
     """Run only this rank, under torch's fake process group, which moves no data."""
+    program: str | None = None
+    """A digest of the user's training code, its libraries and its other flags;
+    null for the built-in trainer."""
 
     @property
     def fake_stage(self) -> int | None:
@@ -105,9 +109,9 @@ class TrainingReport(Value):
     step_times_s: tuple[float, ...]
     """Each step after the warm-up, on its slowest rank."""
     peak_bytes: tuple[int, ...]
-    """Each rank's steady peak of live tensors."""
+    """Each rank's steady peak of live tensors; 0 where it is not known."""
     flops: tuple[int, ...]
-    """Each rank's executed matrix and attention FLOPs in one step."""
+    """Each rank's executed matrix and attention FLOPs in one step; 0 where they were not counted."""
     losses: tuple[float | None, ...]
     """Of every step from the first; null where it is not finite or no data moved."""
     grad_norms: tuple[float | None, ...]
@@ -132,6 +136,15 @@ class RecordedRun(Value):
     step_time_s: float | None = None
     peak_allocated_gib: float | None = None
     peak_reserved_gib: float | None = None
+
+
+class RecordedStage(Value):
+    """One rank of a profiled step. The probe's `fake_rank` says which stage."""
+
+    kind: Literal["stage"] = "stage"
+    compute_s: float
+    """The time of its kernels, without communication or the gaps that the host leaves."""
+    peak_bytes: float | None = None
 
 
 class Failure(Value):
@@ -185,9 +198,10 @@ class Proposal(Value):
     """For what really ran, which may be a crop."""
 
 
-Probe = Annotated[OperatorProbe | CollectiveProbe | TrainingProbe, Field(discriminator="kind")]
+Probe = Annotated[OperatorProbe | CollectiveProbe | TrainingProbe | CheckProbe, Field(discriminator="kind")]
 Outcome = Annotated[
-    OperatorTiming | CollectiveTiming | TrainingReport | RecordedRun | Failure, Field(discriminator="kind")
+    OperatorTiming | CollectiveTiming | TrainingReport | RecordedRun | RecordedStage | Readings | Failure,
+    Field(discriminator="kind"),
 ]
 
 
@@ -199,6 +213,8 @@ class Measurement(Value):
     probe: Probe
     outcome: Outcome
     proposal: Proposal | None = None
+    traced_in: str | None = None
+    """The `program` in whose profile it was found, if it was not probed by itself."""
 
     @property
     def settled(self) -> bool:
@@ -212,6 +228,10 @@ class Measurement(Value):
         if not proposal or not isinstance(probe, TrainingProbe):
             return False
         return probe.fake_rank is None and probe.layout == proposal.layout
+
+    def holds_for(self, program: str | None) -> bool:
+        """Another program's runs and kernels say little of this one's."""
+        return getattr(self.probe, "program", self.traced_in or program) == program
 
     @property
     def key(self) -> str:

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from raysearch.errors import InputError
 from raysearch.job import Job, Layout, Value
-from raysearch.journal.records import FORMAT, Estimate, FailureStatus, Fault, refuse_newer
+from raysearch.journal.checks import Agreement
+from raysearch.journal.records import FORMAT, Estimate, FailureStatus, Fault, Setup, refuse_newer
 
 RESULT_NAME = "result.json"
 Source = Literal["preset", "measured"]
@@ -15,7 +16,7 @@ Source = Literal["preset", "measured"]
 class Crop(Value):
     """What ran in place of a candidate that the cluster is too small for."""
 
-    kind: Literal["fewer_replicas", "one_rank"]
+    kind: Literal["fewer_replicas", "fewer_stages", "one_rank"]
     devices: int
     predicted: Estimate
     """For the crop itself, made before its run."""
@@ -56,12 +57,48 @@ class Candidate(Value):
     """If the candidate was run, the prediction made before that."""
     measured: Measured | None
     traced: Traced | None = None
+    agreement: Agreement | None = None
     args: tuple[str, ...]
     expected_step_time_s: float | None
-    """What it is ranked by: a whole run's time, or else the latest prediction. Null if its run failed."""
+    """What it is ranked by: a whole run's time, or else the latest prediction.
+    Null if it failed or diverged."""
     tokens_per_s: float | None
     mfu: float | None
     ties_with_best: bool
+
+
+class Baseline(Value):
+    """The user's own layout, beside the winner."""
+
+    candidate: Candidate
+    speedup: float | None = None
+    """The winner's, over it, with a 90% interval. Null if either failed, or it is too large to run."""
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    is_best: bool = False
+    """Whether it is the winner, or ties with it."""
+
+
+class Script(Value):
+    """What the winner changes in the user's launch script."""
+
+    removed: tuple[str, ...]
+    added: tuple[str, ...]
+    """Each flag with its values, quoted for a shell."""
+    checkpoint_warning: str | None = None
+    command: str
+    """It launches the winner, as best.sh does. Secrets stand in it as variables."""
+
+
+class Split(Value):
+    """The best pipeline of a vision-language model, beside the same with the even split."""
+
+    layout: Layout
+    predicted: Estimate
+    even: Layout
+    """With the encoder on the first stage, and as many of the language model's layers on each."""
+    even_predicted: Estimate
+    speedup: float
 
 
 class Refused(Value):
@@ -101,6 +138,14 @@ class ClusterSize(Value):
     refused: str | None = None
 
 
+class TraceFinding(Value):
+    kind: str
+    message: str
+    cost_us: float
+    source: str
+    """The profile's path, or the trial that it is of."""
+
+
 class Spent(Value):
     wall_s: float
     device_hours: float
@@ -112,10 +157,21 @@ class Result(Value):
     space: SpaceSummary
     candidates: tuple[Candidate, ...]
     basis: Basis
+    baseline: Baseline | None = None
+    script: Script | None = None
+    split: Split | None = None
+    mm_model: dict[str, Any] | None = None
+    """What the winner sets in MindSpeed-MM's model JSON."""
     notes: tuple[str, ...] = ()
     comparison: tuple[Explained, ...] = ()
     sizes: tuple[ClusterSize, ...] = ()
+    findings: tuple[TraceFinding, ...] = ()
     spent: Spent | None = None
+    setup: Setup | None = None
+    program: str | None = None
+    """With `setup`, which of the journal's measurements it rests on."""
+    learned: int = 0
+    """How many more came from --measured."""
     work_dir: str | None = None
 
     @property

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -26,9 +26,17 @@ _RESERVE_NAME, _RESERVE_BYTES = ".reserve", 2**20
 
 
 def read_journal(path: Path) -> list[Measurement]:
+    return parse_journal(path.read_bytes(), path)
+
+
+def as_lines(measurements: Iterable[Measurement]) -> bytes:
+    return b"".join(each.model_dump_json().encode() + b"\n" for each in measurements)
+
+
+def parse_journal(content: bytes, path: Path | str) -> list[Measurement]:
     """Every measurement. Lines that an interrupted write left unfinished are passed over."""
     measurements = []
-    for number, raw in enumerate(path.read_bytes().splitlines(), 1):
+    for number, raw in enumerate(content.splitlines(), 1):
         # After a power cut a file can end in zeros.
         line = raw.strip(b"\0 \t")
         try:
@@ -69,7 +77,7 @@ class Journal:
 
     def append(self, measurement: Measurement) -> None:
         """The measurement is stored when this returns, and also when it raises for a full disk."""
-        line = measurement.model_dump_json().encode() + b"\n"
+        line = as_lines([measurement])
         with self._lock, self._writing():
             try:
                 self._write(line)
@@ -84,6 +92,23 @@ class Journal:
                 log.parent.mkdir(exist_ok=True)
                 log.write_text(measurement.outcome.log, encoding="utf-8")
 
+    def read(self, name: str) -> bytes:
+        """A file of the work directory; empty if there is none."""
+        if (path := self.work_dir / name).is_file():
+            return path.read_bytes()
+        return self._remote.read(name) if self._remote else b""
+
+    def store(self, files: Mapping[str, bytes]) -> None:
+        """Write files into the work directory, by relative path. One that starts with #! is executable."""
+        with self._lock, self._writing():
+            for name, content in files.items():
+                path = self.work_dir / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (scratch := path.with_name(f".{path.name}.part")).write_bytes(content)
+                if content.startswith(b"#!"):
+                    scratch.chmod((mode := scratch.stat().st_mode) | (mode & 0o444) >> 2)
+                scratch.replace(path)
+
     def publish(self, result: Result) -> Result:
         """Write result.json, and return the result with its paths as the user will find them."""
         text = result.replace(work_dir=str(self.work_dir)).model_dump_json(indent=2)
@@ -92,11 +117,8 @@ class Journal:
                 json.dumps(str(p), ensure_ascii=False)[1:-1] for p in (self.work_dir, self._remote.shown)
             )
             text = text.replace(local, shown)
-        scratch = self.work_dir / f".{RESULT_NAME}.part"
-        with self._lock, self._writing():
-            (self.work_dir / _RESERVE_NAME).unlink(missing_ok=True)
-            scratch.write_text(text + "\n", encoding="utf-8")
-            scratch.replace(self.work_dir / RESULT_NAME)
+        (self.work_dir / _RESERVE_NAME).unlink(missing_ok=True)
+        self.store({RESULT_NAME: f"{text}\n".encode()})
         return Result.model_validate_json(text)
 
     @contextmanager

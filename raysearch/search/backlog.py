@@ -95,6 +95,9 @@ class Backlog:
                 self._waiting.append(probe)
             else:
                 self._finished(probe)
+            # That the user's code refuses a crop says nothing of the node.
+            if failure and getattr(probe, "program", None):
+                return failure.fault != "node_lost"
             if not failure or measurement.settled:
                 self._sound.add(gang)
                 self._failed_in_a_row[gang].clear()

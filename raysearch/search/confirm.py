@@ -25,7 +25,7 @@ def _as_the_trainer_runs_it(estimator: Estimator, job: Job, layout: Layout) -> T
     workload = job.workload
     costs = estimator.costs(workload, Layouts.of([layout]), all_stages=True)
     stage = int(estimator.peaks(costs)[0].argmax())
-    micro_batches = min(workload.micro_batches(layout), layout.pp * (3 if layout.vpp > 1 else 1))
+    micro_batches = min(workload.micro_batches(layout), layout.stages * (3 if layout.vpp > 1 else 1))
     return TrainingProbe(
         workload=workload.replace(
             model=workload.model.replace(mtp_layers=0),
@@ -38,7 +38,7 @@ def _as_the_trainer_runs_it(estimator: Estimator, job: Job, layout: Layout) -> T
             cp_method="all_gather" if layout.cp_method == "ring" else layout.cp_method,
         ),
         devices_per_node=job.hardware.devices_per_node,
-        fake_rank=stage * (layout.world_size // layout.pp),
+        fake_rank=layout.ranks_of(stage)[0],
     )
 
 

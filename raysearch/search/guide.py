@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr
 
+from raysearch.cost.agreement import diverging
 from raysearch.cost.estimator import Estimator
-from raysearch.cost.ranking import belief_after
+from raysearch.cost.ranking import beliefs_after
 from raysearch.cost.refine import family, shortlist
 from raysearch.job import RECOMPUTE_MODES, Layout
 from raysearch.journal.records import Measurement, TrainingProbe
+from raysearch.space.fix import allowed_by_fix
 from raysearch.space.layouts import Layouts
 from raysearch.space.legal import Space
 
@@ -19,41 +21,56 @@ STOP_BELOW = 0.1
 
 
 class Guide:
-    def __init__(self, estimator: Estimator, space: Space, evidence: Sequence[Measurement] = ()) -> None:
+    def __init__(
+        self,
+        estimator: Estimator,
+        space: Space,
+        evidence: Sequence[Measurement] = (),
+        baseline: Layout | None = None,
+    ) -> None:
         """`estimator` is fitted to `evidence`, in which earlier validations of this job count as done."""
         self.estimator, self.job, self._space = estimator, space.job, space
+        self.baseline = baseline
+        """The user's own layout, which runs first and as it is."""
         self._evidence = list(evidence)
         earlier = {m.proposal.layout: m for m in evidence if m.proposal and self._validates_this_job(m)}
         self.runs = list(earlier.values())
+        if diverging(self.runs, baseline):
+            self._refit()
 
     def _validates_this_job(self, run: Measurement) -> bool:
         job, proposal, probe = self.job, run.proposal, run.probe
         assert proposal and isinstance(probe, TrainingProbe)
         if not run.settled or proposal.workload != job.workload or proposal.hardware != job.hardware:
             return False
-        row = Layouts.of([proposal.layout])
-        coded = {**vars(row), "etp": row.expert_tp}
-        allowed = all(
-            coded[name][0] in values or (name == "cp_method" and proposal.layout.cp == 1)
-            for name, values in job.fix.items()
-        )
-        return allowed and proposal.layout.world_size == job.devices
+        allowed = allowed_by_fix(job, proposal.layout) and proposal.layout.world_size == job.devices
+        return allowed or proposal.layout == self.baseline
 
     def observe(self, run: Measurement) -> None:
         self.runs.append(run)
         self._evidence.append(run)
-        self.estimator = self.estimator.refitted(self._evidence)
+        self._refit()
+
+    def _refit(self) -> None:
+        """A run that trains differently may be fast because it skips work."""
+        wrong = diverging(self.runs, self.baseline)
+        sound = [m for m in self._evidence if not (m.proposal and m.proposal.layout in wrong)]
+        self.estimator = self.estimator.refitted(sound)
 
     def best_layouts(self, count: int) -> list[Layout]:
         return list(shortlist(self.estimator, self._space, count).layouts)
 
     def propose(self, skip: Sequence[Layout] = ()) -> tuple[Layout, float] | None:
         """The untried layout that is predicted fastest, and the best chance that any has of winning."""
-        beliefs = [belief_after(self.estimator, run) for run in self.runs]
+        beliefs = beliefs_after(self.estimator, self.runs, self.baseline)
+        if self.baseline and self.baseline not in (*skip, *(belief.layout for belief in beliefs)):
+            return self.baseline, 1
+        beliefs = [belief for belief in beliefs if allowed_by_fix(self.job, belief.layout)]
         failed = {family(belief.layout) for belief in beliefs if not belief.step_time_s}
         fitting = self.best_layouts(_CONSIDERED + len(beliefs) + len(skip))
         workable = set(map(family, fitting)) - failed
-        done = {family(layout) for layout in [*skip, *(belief.layout for belief in beliefs)]}
+        done = {family(x) for x in [*skip, *(belief.layout for belief in beliefs)] if x != self.baseline}
+        fitting = [layout for layout in fitting if layout != self.baseline]
         open_layouts = [
             x for x in fitting if family(x) not in done and not _recomputes_needlessly(x, workable)
         ]

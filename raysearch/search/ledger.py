@@ -1,5 +1,6 @@
 """Where a run's measurements go, and what they cost."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from raysearch.cluster.meter import Meter
@@ -16,8 +17,15 @@ class Ledger:
     metrics: Metrics
     meter: Meter = field(default_factory=Meter)
 
-    def record(self, measurement: Measurement, will_retry: bool = False) -> None:
+    def record(
+        self, measurement: Measurement, will_retry: bool = False, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """`files` are the profiler's, if it was on."""
         self.journal.append(measurement)
+        if files:
+            self.journal.store({f"traces/{measurement.key}/{name}": data for name, data in files.items()})
+            folder = self.journal.shown(f"{self.journal.work_dir}/traces/{measurement.key}")
+            self.progress.say(f"The profiler's output is in {folder}")
         self.metrics.record(measurement)
         outcome, proposal = measurement.outcome, measurement.proposal
         what = proposal.layout if proposal else f"probe {measurement.probe}"

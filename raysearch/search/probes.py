@@ -20,7 +20,7 @@ from raysearch.search.crops import shallow_runs
 from raysearch.space.layouts import Layouts
 from raysearch.space.legal import Space
 
-_SHAPES = defaultdict(lambda: 5, linear=36, attention=10, stream=8)
+_SHAPES = defaultdict(lambda: 5, linear=36, attention=10, full_attention=8, stream=8)
 _GROUPS_PER_LINK = 3
 _SIZES_PER_GROUP = 4
 _LONGEST_OPERATOR_S = 0.4
@@ -28,6 +28,9 @@ _LARGEST_PAYLOAD_BYTES = {"cpu": 2**26, "cuda": 2**29, "npu": 2**29}
 # A probe's tensors may take this part of a device's memory.
 _MEMORY_PART = 0.2
 _MOST_LAYOUTS = 5_000
+SECONDS_PER_CROP, SECONDS_PER_RUN = 0.6, 4.0
+# Of the user's own program: loading its libraries, and building its model and data.
+_PROGRAM_START_S = {"cpu": 15, "cuda": 60, "npu": 60}
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,15 @@ class Probes:
         return iter([*self.operators, *self.collectives, *self.crops])
 
 
-def choose_probes(prior: Estimator, space: Space, pool: Pool, device_gib: float) -> Probes:
+def choose_probes(
+    prior: Estimator, space: Space, pool: Pool, device_gib: float, program: str | None = None
+) -> Probes:
     """Probes that cover the layouts which may fit and be fast, cut down to what the pool can run."""
     job, found = space.job, survey(prior, space, _MOST_LAYOUTS)
     hopeful = found.scores.peak_bytes <= max(1.2 * job.hardware.usable_bytes(), found.scores.peak_bytes.min())
     rows = least(np.where(hopeful, found.scores.step_time_s, np.inf), _MOST_LAYOUTS)
     layouts = found.layouts.take(rows[np.argsort(found.scores.step_time_s[rows], kind="stable")])
-    crops = shallow_runs(prior, job, layouts, pool.per_node, device_gib)
+    crops = shallow_runs(prior, job, layouts, pool.per_node, device_gib, program)
     work = prior.costs(job.workload, layouts).all_work()
     for crop in crops:
         work += prior.costs(crop.workload, Layouts.of([crop.layout])).all_work()
@@ -56,6 +61,14 @@ def choose_probes(prior: Estimator, space: Space, pool: Pool, device_gib: float)
         _collectives(job, work, pool, min(_LARGEST_PAYLOAD_BYTES[pool.kind], budget_bytes / 2)),
         crops,
     )
+
+
+def rough_time_s(probe: Probe, prior: Estimator, per_node: int) -> float:
+    """For how long a probe holds its nodes: for the progress bar, the budget and --dry-run."""
+    if isinstance(probe, TrainingProbe):
+        start_s = _PROGRAM_START_S[prior.hardware.device] if probe.program else 1
+        return start_s + 6 * prior.estimate_probe(probe).step_time_s
+    return 0.4 if probe.kind == "collective" else 0.2 / per_node
 
 
 def _rows(*columns: object) -> Floats:
@@ -102,6 +115,8 @@ def _affordable(timing: Timing, kind: str, dtype: str, shapes: Floats, budget_by
             if kind == "attention":
                 halved = ["batch"] if shapes[row, 0] > 1 else ["queries", "keys"]
                 columns = [names.index(name) for name in halved]
+            elif kind == "full_attention":
+                columns = [names.index("batch" if shapes[row, 0] > 1 else "length")]
             else:
                 columns = [0] if shapes[row, 0] > 256 else [int(shapes[row].argmax())]
             shapes[row, columns] = np.ceil(shapes[row, columns] / 2)

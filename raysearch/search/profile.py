@@ -6,18 +6,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from raysearch.checks.cases import quick_cases
 from raysearch.cluster.command import Command
 from raysearch.cluster.fleet import Fleet
 from raysearch.cluster.gang import WARM_RANKS, Gang
 from raysearch.cluster.pool import Pool, reserve
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import NoDevicesError
-from raysearch.journal.records import CollectiveProbe, Outcome, Probe, TrainingProbe
+from raysearch.job import Hardware
+from raysearch.journal.records import CollectiveProbe, Measurement, Outcome, Probe, TrainingProbe
 from raysearch.search.backlog import Backlog
 from raysearch.search.ledger import Ledger
-from raysearch.search.probes import Probes
+from raysearch.search.probes import SECONDS_PER_CROP, Probes, rough_time_s
+from raysearch.search.screening import Screening
+from raysearch.search.traced import undisturbed
+from raysearch.search.trainer import Files, Trainer
 
-SECONDS_PER_CROP = 0.6
 _START_S = 15
 # Of the nodes for the probes between them, as each loss of a node ends one.
 _RESERVATIONS = 3
@@ -29,6 +33,8 @@ class Profiler:
     def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
         self._fleet, self._ledger = fleet, ledger
         self.device = fleet.start()
+        self.trainer = Trainer()
+        self._screening: Screening | None = None
         self._notes: list[str] = []
         self._step_s: Mapping[Probe, float] = {}
 
@@ -40,13 +46,28 @@ class Profiler:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*self._fleet.notes, *self._notes)
+        return (*(self._screening.notes if self._screening else ()), *self._fleet.notes, *self._notes)
+
+    @property
+    def has_a_sound_node(self) -> bool:
+        return not (self._screening and self._screening.no_sound_node)
+
+    def screen(self, probes: Probes, hardware: Hardware) -> None:
+        """Check each device quickly on these probes' operators."""
+        with self._ledger.progress.phase("checking devices", 1):
+            self._screening = Screening(self._fleet, self._ledger, quick_cases(probes.operators, hardware))
+        self._fleet.why_left_out = self._screening.why_left_out
+
+    def use(self, trainer: Trainer) -> Trainer:
+        """Train with this from now on. It is asked on a node what it is."""
+        self.trainer = trainer.identified(self._fleet.idle_gangs()[0])
+        return self.trainer
 
     def run(self, probes: Probes, prior: Estimator, budget_share: float = 1) -> None:
         """Measure what the journal lacks. The nodes are given back as they run out of work."""
         ledger, fleet = self._ledger, self._fleet
         self._step_s = {crop: prior.estimate_probe(crop).step_time_s for crop in probes.crops}
-        wanted = list(dict.fromkeys(probes))
+        wanted: list[Probe] = list(dict.fromkeys(probes if self.has_a_sound_node else probes.operators))
         new = self._missing(wanted)
         ledger.progress.say(f"{len(new)} probes to run, {len(wanted) - len(new)} already in the journal")
         if others := Counter(m.setup for m in ledger.journal.elsewhere(self.device.setup)):
@@ -57,10 +78,10 @@ class Profiler:
         if ledger.meter.limited:
             ledger.progress.say(f"The budget leaves {seconds:.0f} s for them")
             new = _widest_first(new)
-        elif fleet.most_nodes > 1:
-            # The longest first, so that no node is left with one at the end.
+        elif fleet.most_nodes > 1 or self.trainer.program:
+            # The longest first, so that no node is left with one at the end, and a broken script shows early.
             new.sort(key=lambda probe: probe.kind != "training")
-        effort_s = {probe: self._effort_s(probe) for probe in new}
+        effort_s = {probe: rough_time_s(probe, prior, fleet.pool.per_node) for probe in new}
         across = {probe: s for probe, s in effort_s.items() if _nodes(probe) > 1}
         inside = {probe: s for probe, s in effort_s.items() if probe not in across}
         ends_at, done = time.time() + seconds, set(wanted) - set(new)
@@ -89,17 +110,28 @@ class Profiler:
             )
 
     def _missing(self, probes: Sequence[Probe]) -> list[Probe]:
-        known = {m.probe for m in self._ledger.journal.on(self.device.setup) if m.settled}
+        known = {m.probe for m in self._ledger.journal.on(self.device.setup) if m.settled and not m.traced_in}
         return [probe for probe in probes if probe not in known]
 
-    def _effort_s(self, probe: Probe) -> float:
-        """A rough time, for the progress bar and the budget."""
-        if isinstance(probe, TrainingProbe):
-            return 1 + 6 * self._step_s[probe]
-        return 0.4 if probe.kind == "collective" else 0.2 / self._fleet.pool.per_node
-
     def _measure(self, gang: Gang, task: Sequence[Probe]) -> Iterator[tuple[Probe, Outcome]]:
-        return gang.measure(task, SECONDS_PER_CROP, self._step_s.get(task[0], 0))
+        if isinstance(crop := task[0], TrainingProbe):
+            yield crop, self._crop(gang, crop)
+        else:
+            idle = (
+                self._screening.suspect_ranks(gang) if self._screening and not self.has_a_sound_node else ()
+            )
+            yield from gang.measure(task, idle_ranks=idle)
+
+    def _crop(self, gang: Gang, crop: TrainingProbe) -> Outcome:
+        def take() -> tuple[Outcome, Files]:
+            return self.trainer.train(gang, crop, SECONDS_PER_CROP, self._step_s[crop])
+
+        outcome, kernels = undisturbed(crop, take, self._ledger.progress.say)
+        for probe, timing in kernels:
+            self._ledger.record(
+                Measurement(setup=self.device.setup, probe=probe, outcome=timing, traced_in=crop.program)
+            )
+        return outcome
 
     def _between_nodes(
         self,

@@ -7,12 +7,14 @@ from ray.tune.search import Searcher
 
 from raysearch.cost.refine import family
 from raysearch.job import Layout
-from raysearch.journal.records import Measurement
+from raysearch.journal.records import Failure, Measurement
 from raysearch.search.guide import STOP_BELOW, Guide
+from raysearch.search.trainer import Files
 from raysearch.search.trial import METRIC, Order
 
-Finished = Callable[[Order, Measurement | None, bool], None]
-"""Told of each trial: its order, its real run if it had one, and whether the trial itself crashed."""
+Finished = Callable[[Order, Measurement | None, Files, bool], None]
+"""Told of each trial: its order, its real run if it had one, the files that it left,
+and whether it crashed."""
 
 
 class ModelGuidedSearcher(Searcher):
@@ -51,10 +53,18 @@ class ModelGuidedSearcher(Searcher):
             if not self._to_refine:
                 return Searcher.FINISHED
             layout = self._to_refine.pop()
-        self._open[trial_id] = Order(guide.job, layout, guide.estimator, really_run)
+        self._open[trial_id] = Order(guide.job, layout, guide.estimator, really_run, guide.baseline)
         return {"order": self._open[trial_id]}
 
     def _next_run(self) -> Layout | None:
+        own = [
+            run.outcome
+            for run in self.guide.runs
+            if run.proposal and run.proposal.layout == self.guide.baseline
+        ]
+        if any(isinstance(outcome, Failure) and outcome.fault == "other" for outcome in own):
+            self.notes = ("your own layout failed, so no other was run",)
+            return None
         if len(self.guide.runs) + len(self._unrunnable) >= self._validate:
             return None
         layout, chance = self.guide.propose(skip=self._unrunnable) or (None, 0)
@@ -71,8 +81,8 @@ class ModelGuidedSearcher(Searcher):
     ) -> None:
         order, result = self._open.pop(trial_id), result or {}
         run = Measurement.model_validate_json(result["run"]) if "run" in result else None
-        self._finished(order, run, error)
-        if "layout" in result:
+        self._finished(order, run, result.get("files", {}), error)
+        if "layout" in result and not (order.really_run and order.layout == order.baseline):
             self.refined[family(order.layout)] = Layout.model_validate_json(result["layout"])
         if run:
             self.guide.observe(run)

@@ -14,9 +14,10 @@ from raysearch.job import Job, Layout
 from raysearch.journal.messages import Ready
 from raysearch.journal.records import Measurement, Proposal, TrainingReport
 from raysearch.search.crops import largest_faithful_run
+from raysearch.search.probes import SECONDS_PER_RUN
+from raysearch.search.trainer import Trainer
 
 METRIC = "step_time_s"
-_SECONDS_PER_RUN = 4.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +28,7 @@ class Order:
     layout: Layout
     estimator: Estimator
     really_run: bool
+    baseline: Layout | None = None
 
     def __repr__(self) -> str:
         return f"{'run' if self.really_run else 'refine'} {self.layout}"
@@ -35,9 +37,10 @@ class Order:
 class LayoutTrial(tune.Trainable):
     """Tune reuses the actor, so its ranks stay warm from one run to the next."""
 
-    def setup(self, config: dict[str, Any], pool: Pool, device: Ready) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], device: Ready, trainer: Trainer) -> None:  # type: ignore[override]
         self._order: Order = config["order"]
-        self._pool, self._device = pool, device
+        self._pool: Pool = config["pool"]
+        self._device, self._trainer = device, trainer
         self._gang: Gang | None = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -46,10 +49,20 @@ class LayoutTrial(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         order = self._order
-        layout, predicted = refine(order.estimator, order.job, order.layout)
+        layout, own = order.layout, order.layout == order.baseline
+        if not own and (refined := refine(order.estimator, order.job, layout)[0]) != order.baseline:
+            layout = refined
+        predicted = order.estimator.estimate(order.job.workload, layout)
         result = {"done": True, "layout": layout.model_dump_json(), METRIC: predicted.step_time_s}
         probe = order.really_run and largest_faithful_run(
-            order.estimator, order.job, layout, self._pool.nodes, self._pool.per_node, self._device.memory_gib
+            order.estimator,
+            order.job,
+            layout,
+            self._pool.nodes,
+            self._pool.per_node,
+            self._device.memory_gib,
+            self._trainer.program,
+            own,
         )
         if not probe:
             return result
@@ -63,12 +76,14 @@ class LayoutTrial(tune.Trainable):
         if self._gang is None:
             group = ray.util.get_current_placement_group()
             assert group
-            self._gang = Gang(self._pool, group, range(self._pool.nodes), "validation")
-        ((_, outcome),) = self._gang.measure([probe], _SECONDS_PER_RUN, proposal.probe_predicted.step_time_s)
+            self._gang = Gang(self._pool, group, range(self._pool.nodes), "validation", self._trainer.ranks)
+        outcome, files = self._trainer.train(
+            self._gang, probe, SECONDS_PER_RUN, proposal.probe_predicted.step_time_s, whole=True
+        )
         run = Measurement(setup=self._device.setup, probe=probe, outcome=outcome, proposal=proposal)
         if isinstance(outcome, TrainingReport):
             result[METRIC] = outcome.step_time_s
-        return result | {"run": run.model_dump_json()}
+        return result | {"run": run.model_dump_json(), "files": files}
 
     def cleanup(self) -> None:
         if self._gang:

@@ -23,6 +23,7 @@ from raysearch.search.dispatch import Dispatcher
 from raysearch.search.guide import Guide
 from raysearch.search.ledger import Ledger
 from raysearch.search.searcher import ModelGuidedSearcher
+from raysearch.search.trainer import Files, Trainer
 from raysearch.search.trial import LayoutTrial, Order
 
 _MOST_REFINING_TRIALS = 10
@@ -59,9 +60,6 @@ class ValidationTrial(LayoutTrial):
         if config["order"].really_run:
             return _Devices(config["pool"])
         return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
-
-    def setup(self, config: dict[str, Any], **shared: Any) -> None:  # type: ignore[override]
-        super().setup(config, pool=config["pool"], **shared)
 
     def __repr__(self) -> str:
         return f"raysearch trials that {'run' if self.config['order'].really_run else 'refine'} layouts"
@@ -132,7 +130,7 @@ def _scratch_directory() -> Iterator[str]:
 
 
 def search(
-    guide: Guide, validate: int, top: int, pool: Pool, device: Ready, ledger: Ledger
+    guide: Guide, validate: int, top: int, pool: Pool, device: Ready, trainer: Trainer, ledger: Ledger
 ) -> ModelGuidedSearcher:
     """Really run up to `validate` candidates, earlier runs included, and refine the best `top`."""
     runs_left, shortlist = max(validate - len(guide.runs), 0), min(top, _MOST_REFINING_TRIALS)
@@ -141,18 +139,18 @@ def search(
         _quiet_tune(),
     ):
 
-        def finished(order: Order, run: Measurement | None, crashed: bool) -> None:
+        def finished(order: Order, run: Measurement | None, files: Files, crashed: bool) -> None:
             if run:
-                ledger.record(run)
+                ledger.record(run, files=files)
             elif order.really_run:
-                usual = "its actor failed" if crashed else "a device here cannot hold even one of its ranks"
+                usual = "its actor failed" if crashed else "this cluster cannot hold even a crop of it"
                 why = dispatcher.not_run.setdefault(order.layout, usual)
                 ledger.progress.say(f"{order.layout} was not run: {why}")
             advance(1 if order.really_run else _REFINING_EFFORT, repr(order))
 
         searcher = ModelGuidedSearcher(guide, validate, shortlist, finished)
         dispatcher = Dispatcher(searcher, pool, ledger)
-        while why := _tune(dispatcher, device, ledger):
+        while why := _tune(dispatcher, device, trainer, ledger):
             ledger.progress.say(why)
             dispatcher.devices_did_not_come(why)
     reasons = Counter(dispatcher.not_run.values())
@@ -160,13 +158,13 @@ def search(
     return searcher
 
 
-def _tune(dispatcher: Dispatcher, device: Ready, ledger: Ledger) -> str | None:
+def _tune(dispatcher: Dispatcher, device: Ready, trainer: Trainer, ledger: Ledger) -> str | None:
     """Until the search ends, or a trial's devices do not come. Then it returns what is missing."""
     with (
         _scratch_directory() as storage,
         closing(_Watch(device, ledger)) as watch,
     ):
-        trainable = tune.with_parameters(ValidationTrial, device=device)
+        trainable = tune.with_parameters(ValidationTrial, device=device, trainer=trainer)
         # The dashboard shows this name, which would be that of Tune's wrapper.
         trainable.__qualname__ = ValidationTrial.__name__
         try:

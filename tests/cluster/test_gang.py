@@ -16,7 +16,7 @@ from raysearch.errors import ClusterError
 from raysearch.job import Layout
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import CollectiveProbe, OperatorProbe, TrainingProbe, TrainingReport
-from tests.models import LLAMA, TINY, workload
+from tests.models import LLAMA, LLAVA, QWEN_VL, TINY, workload
 
 SP = {"tp": 2, "sequence_parallel": True}
 
@@ -113,6 +113,50 @@ class TestFourRanksOnTwoNodes:
             assert report.losses == pytest.approx(alone.losses, rel=1e-5), settings
             assert report.grad_norms == pytest.approx(alone.grad_norms, rel=1e-3), settings
             assert len(report.peak_bytes) == len(report.flops) == Layout(**settings).world_size
+
+    @pytest.mark.parametrize(
+        ("model", "layouts"),
+        [
+            (
+                QWEN_VL,
+                [
+                    {"dp": 2, "pp": 2, "zero_stage": 1, "encoder_layers": "3+0", "language_layers": "1+3"},
+                    {
+                        "pp": 4,
+                        "encoder_layers": "2+1+0+0",
+                        "language_layers": "0+0+3+1",
+                        "encoder_recompute": True,
+                    },
+                    {**SP, "encoder_pp": 1, "encoder_tp": 1, "encoder_dp": 2, "micro_batch_size": 2},
+                    {"dp": 2, "encoder_pp": 1, "encoder_tp": 1, "encoder_dp": 2, "recompute": "full"},
+                    {"pp": 2, "encoder_pp": 1, "encoder_tp": 2, "encoder_dp": 1, "micro_batch_size": 4},
+                    {**SP, "pp": 2, "encoder_layers": "3+0", "language_layers": "2+2", "micro_batch_size": 4},
+                ],
+            ),
+            (
+                LLAVA.replace(frozen=("encoder", "language")),
+                [
+                    {
+                        "pp": 4,
+                        "encoder_layers": "1+1+0+0",
+                        "language_layers": "0+1+2+1",
+                        "micro_batch_size": 4,
+                    },
+                    {"tp": 2, "encoder_pp": 2, "encoder_tp": 1, "encoder_dp": 1, "micro_batch_size": 4},
+                ],
+            ),
+        ],
+        ids=["trained", "frozen"],
+    )
+    def test_both_placements_of_an_encoder_train_as_one_rank_does(self, four, model, layouts):
+        alone = outcome(four, probe(model, micro_batch_size=8))
+        for settings in layouts:
+            report = outcome(four, placed := probe(model, **settings))
+            assert isinstance(report, TrainingReport), report.log
+            assert report.losses == pytest.approx(alone.losses, rel=1e-5), settings
+            assert report.grad_norms == pytest.approx(alone.grad_norms, rel=1e-3), settings
+            described_gib = Estimator(PRESETS["cpu"], "fp32").estimate_probe(placed).peak_allocated_gib
+            assert described_gib == pytest.approx(report.peak_allocated_gib, rel=0.06), settings
 
     def test_uneven_interleaved_chunks_train_the_same(self, four):
         model = LLAMA.replace(num_layers=6)

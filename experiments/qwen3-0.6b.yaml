@@ -1,0 +1,17 @@
+# The job of msinsight's recorded profile: MindSpeed-LLM on four Ascend devices.
+name: qwen3-0.6b
+model:
+  num_layers: 28
+  hidden_size: 1024
+  num_attention_heads: 16
+  num_query_groups: 8
+  head_dim: 128
+  ffn_hidden_size: 3072
+  vocab_size: 151936
+  qk_norm: true
+  tied_embeddings: true
+seq_length: 4096
+global_batch_size: 4
+devices: 4
+hardware: ascend-910b
+layout: {pp: 2, zero_stage: 1}

@@ -1,0 +1,163 @@
+"""A launch script or a training command, as the fields of a request."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from raysearch.errors import InputError
+from raysearch.inputs.text import read_json, read_text, validated
+from raysearch.inputs.vocabulary import read_vocabulary
+from raysearch.job import Layout, Model, Workload
+from raysearch.job.launch import Launch
+from raysearch.job.model import MAX_LAYERS
+from raysearch.scripts import mm_shape
+from raysearch.scripts.arguments import Arguments
+from raysearch.scripts.bash.shell import SCRIPT_SUFFIXES
+from raysearch.scripts.dialect import dtype_of, framework_of, is_file, unmodelled
+from raysearch.scripts.layers import chunks
+from raysearch.scripts.own_layout import batch_sizes, global_batch_size, read_layout, why_refused
+from raysearch.scripts.reader import WORLD_UNKNOWN, read_launch
+from raysearch.scripts.secrets import masked
+from raysearch.scripts.shape import model_fields, refuse_other_architectures
+
+_SHEBANG = re.compile(rb"(\xef\xbb\xbf)?(#!.*\b(ba|z|da)?sh\b|#SBATCH)")
+_NO_VOCABULARY = 1024
+"""Stands in the model until the real size is given. Nothing is worked out from it."""
+
+
+def is_script(reference: str, base: Path = Path()) -> bool:
+    if reference.lower().endswith(SCRIPT_SUFFIXES):
+        return " --" not in reference or is_file(base / reference)
+    if not is_file(base / reference):
+        return False
+    try:
+        with (base / reference).open("rb") as file:
+            return bool(_SHEBANG.match(file.readline(200)))
+    except OSError:
+        return False
+
+
+def script_words(value: object, base: Path) -> list[str]:
+    """A job file's `script`: a path, a command line, or a list of words."""
+    if isinstance(value, str) and not is_file(base / value):
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise InputError(f"script: {error}") from error
+    words = [value] if isinstance(value, str) else value
+    if not (isinstance(words, list | tuple) and words and all(isinstance(word, str) for word in words)):
+        raise InputError("script should be a launch script with its arguments, or a training command")
+    first = str(Path(words[0]).expanduser()) if words[0].startswith("~/") else words[0]
+    return [str(base / first) if is_script(first, base) else first, *words[1:]]
+
+
+def read_variables(value: object) -> dict[str, str]:
+    """`env`: a mapping, or a list of NAME=VALUE."""
+    pairs = [f"{name}={text}" for name, text in value.items()] if isinstance(value, dict) else value
+    variables = {}
+    for pair in pairs if isinstance(pairs, list | tuple) else [pairs]:
+        name, equals, text = str(pair).partition("=")
+        if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
+            raise InputError(f"env takes NAME=VALUE, not {name[:40]!r}")
+        variables[name] = text
+    return variables
+
+
+def read_script(words: Sequence[str], given: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The fields, and notes. What the user has `given` need not be known from the script."""
+    script = is_script(words[0]) and not re.search(r"(^|/)(torchrun|msrun|deepspeed)$", words[0])
+    launch, notes = read_launch(words, script, given.get("env", {}), read_text)
+    launch = launch.replace(python=given.get("python") or launch.python, setup=given.get("setup"))
+    try:
+        fields = _fields(launch, given, notes)
+    except InputError as error:
+        named = script and words[0] not in str(error)
+        raise InputError(masked(f"{words[0]}: {error}" if named else str(error), launch.secrets)) from None
+    fields["name"] = Path(words[0] if script else launch.entry_point).stem
+    return fields, tuple(masked(note, launch.secrets) for note in notes)
+
+
+def _fields(launch: Launch, given: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
+    args, launcher = Arguments(launch.args, launch.unknowns), launch.launcher
+    unsaid: dict[str, str] = {}
+    world_size = launcher.nodes and launcher.per_node and launcher.nodes * launcher.per_node
+    if not world_size:
+        causes = [note for note in notes if note.startswith(WORLD_UNKNOWN)]
+        unsaid["devices"] = causes[0] if causes else f"{WORLD_UNKNOWN} Pass --devices"
+
+    if (
+        given.get("seq_length")
+        and args.unknown_in("max-position-embeddings") == args.unknown_in("seq-length") is not None
+    ):
+        args = args.with_("max-position-embeddings", given["seq_length"])
+        launch = launch.replace(args=args.words)
+    if args.has("mm-model"):
+        launch, model, layout = _multimodal(launch, args, world_size)
+    else:
+        refuse_other_architectures(launch.entry_point, args)
+        model, layout = _text_model(launch, args, given, unsaid, notes), read_layout(args, world_size)
+    fields = {
+        "launch": launch,
+        "unsaid": unsaid,
+        "model": model,
+        "layout": layout,
+        "dtype": dtype_of(args),
+        "framework": framework_of(launch),
+        "seq_length": given.get("seq_length") or args.number("seq-length", "encoder-seq-length"),
+        "global_batch_size": given.get("global_batch_size") or global_batch_size(args, world_size),
+        "devices": [world_size] if world_size else [],
+    }
+    hardware = given.get("hardware")
+    if (launcher.nodes or 1) > 1 or (hardware and (launcher.per_node or 0) > hardware.devices_per_node):
+        fields["devices_per_node"] = launcher.per_node
+
+    if batch_sizes(args):
+        notes.append(
+            f"the batch grows during training. Layouts are compared at {fields['global_batch_size']}"
+        )
+    if features := unmodelled(args):
+        notes.append(f"not modelled, so the intervals are wider: {'; '.join(features)}")
+    try:
+        workload = Workload(
+            **{name: fields[name] for name in ("model", "seq_length", "global_batch_size", "dtype")},
+            stack={"fused_kernels": True},
+        )
+    except ValidationError:
+        return fields
+    if (
+        not model.vision
+        and (world_size or not chunks(args, layout.pp).sizes)
+        and (reason := why_refused(args, workload, world_size or layout.world_size))
+    ):
+        notes.append(f"the script's own layout is illegal at its world size of {world_size}: {reason}")
+    return fields
+
+
+def _text_model(
+    launch: Launch, args: Arguments, given: Mapping[str, Any], unsaid: dict[str, str], notes: list[str]
+) -> Model:
+    shape = model_fields(args)
+    vocabulary, doubt = (
+        (given["vocab_size"], None) if "vocab_size" in given else read_vocabulary(launch, args)
+    )
+    if doubt:
+        notes.append(doubt)
+        unsaid["vocab_size" if vocabulary is None else "usual_vocab_size"] = doubt
+    return validated(Model, shape | {"vocab_size": vocabulary or _NO_VOCABULARY}, "")
+
+
+def _multimodal(launch: Launch, args: Arguments, world_size: int | None) -> tuple[Launch, Model, Layout]:
+    path = launch.directory / args.text("mm-model")
+    document = read_json(path)
+    try:
+        model = validated(Model, mm_shape.model_fields(document), str(path))
+        flags = read_layout(args.with_("num-layers", MAX_LAYERS), world_size)
+        layout = mm_shape.placed(flags, document, args.has("dist-train"))
+    except (TypeError, LookupError, ValueError, ArithmeticError, AttributeError) as error:
+        raise InputError(f"{path} has a size, a stage list or a dist_config that cannot be read") from error
+    return launch.replace(mm_model=json.dumps(document)), model, layout

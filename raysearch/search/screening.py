@@ -1,0 +1,65 @@
+"""The quick check before profiling, which keeps a slow or wrong device out of the fits."""
+
+from collections.abc import Sequence
+
+from raysearch.checks.files import report_files
+from raysearch.checks.verdicts import failing_everywhere, suspects
+from raysearch.cluster.fleet import Fleet
+from raysearch.cluster.gang import Gang
+from raysearch.errors import ClusterError
+from raysearch.journal.checks import Case
+from raysearch.search.checking import Examination, on_each
+from raysearch.search.ledger import Ledger
+
+
+class Screening:
+    """A node with such a device is left out. Where every node has one, only that device is."""
+
+    def __init__(self, fleet: Fleet, ledger: Ledger, cases: Sequence[Case]) -> None:
+        self._ledger, self._cases = ledger, cases
+        self._examination = Examination(ledger.journal.work_dir, quick=True)
+        gangs = fleet.idle_gangs()
+        on_each(gangs, self._examine)
+        self._examination.confirm(gangs, cases)
+        self._seen = {gang.hosts[0].node_id for gang in gangs}
+        self.no_sound_node = all(map(self.suspect_ranks, gangs))
+        """If so, whatever needs all of a node's devices cannot be trusted."""
+        if all(len(self.suspect_ranks(gang)) == gang.pool.per_node for gang in gangs):
+            raise ClusterError(f"no device passed the quick check: {suspects(self._examination.rows())[0]}")
+        self._store()
+
+    @property
+    def notes(self) -> list[str]:
+        rows = self._examination.rows()
+        found = [f"{suspect}. It was kept out of the fits" for suspect in suspects(rows)]
+        if general := sorted(failing_everywhere(rows)):
+            found.append(
+                f"no device passed the quick check of {', '.join(general)}. `raysearch check` says why"
+            )
+        if self.no_sound_node:
+            found.append("no node is without such a device, so links were not probed and nothing was trained")
+        return found
+
+    def why_left_out(self, gang: Gang) -> str | None:
+        """A node that has just joined is checked first."""
+        if gang.hosts[0].node_id not in self._seen:
+            self._seen.add(gang.hosts[0].node_id)
+            self._examine(gang)
+            self._examination.confirm([gang], self._cases)
+            self._store()
+        return (
+            "a device of it failed the quick check"
+            if self.suspect_ranks(gang) and not self.no_sound_node
+            else None
+        )
+
+    def suspect_ranks(self, gang: Gang) -> tuple[int, ...]:
+        names = {suspect.device for suspect in suspects(self._examination.rows())}
+        return tuple(rank for rank, name in enumerate(self._examination.devices(gang)) if name in names)
+
+    def _examine(self, gang: Gang) -> None:
+        if not self._examination.start(gang):
+            self._examination.examine(gang, self._cases)
+
+    def _store(self) -> None:
+        self._ledger.journal.store(report_files(self._examination.report()))
