@@ -144,7 +144,7 @@ def test_predict_learns_from_measured(cli):
     _, (before, *_), _ = cli("predict", RUNS, "--json")
     _, (after, *_), err = cli("predict", RUNS, "--measured", RUNS, "--json")
     assert abs(after["step_time_s"] - 9.5) < abs(before["step_time_s"] - 9.5) / 2
-    assert (before["basis"], after["basis"]) == ("preset", "measured") and "2 whole run(s)" in err
+    assert (before["basis"], after["basis"]) == ("preset", "measured") and "2 training run(s)" in err
 
 
 def test_wild_published_runs_leave_predictions_sane(cli, data):

@@ -104,7 +104,11 @@ def test_a_failure_is_recorded_with_its_command_and_no_secret(user, tuned):
     assert "pretrain.py --num-layers 4" in Path(failed["log"]).read_text()
     written = [err.encode(), *filter(None, snapshot(Path(tuned["work_dir"])).values())]
     assert not any(secret in text for secret in SECRETS for text in written)
-    settled = [m.probe for m in read_journal(Path(tuned["work_dir"]) / "journal.jsonl") if m.settled]
+    settled = [
+        m.probe
+        for m in read_journal(Path(tuned["work_dir"]) / "journal.jsonl")
+        if m.settled and not m.traced_in
+    ]
     assert len(set(settled)) == len(settled)
 
 

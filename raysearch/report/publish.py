@@ -50,7 +50,10 @@ def conclude(
 
 def write_again(journal: Journal) -> None:
     """The report of the result in this work directory, with the predictors refitted from its journal."""
-    result = read_result(journal.work_dir / RESULT_NAME)
+    # The directory may have been moved since.
+    result = read_result(journal.work_dir / RESULT_NAME).replace(
+        work_dir=journal.shown(str(journal.work_dir))
+    )
     learned = parse_journal(journal.read(LEARNED_NAME), LEARNED_NAME) if result.learned else []
     own, baseline = (
         _own_evidence(result, journal),

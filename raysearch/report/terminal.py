@@ -83,7 +83,7 @@ def basis_sentence(basis: Basis, preset: str, crosses_nodes: bool = True) -> str
     sources = {"measured": "probes", "preset": f"the {preset} preset"}
     groups = [(source, [name for name in parts if parts[name] == key]) for key, source in sources.items()]
     rests = " and on ".join(f"{source} ({', '.join(names)})" for source, names in groups if names)
-    runs = f"corrected by {basis.timed_runs} whole run(s)" if basis.timed_runs else "with no whole run"
+    runs = f"corrected by {basis.timed_runs} training run(s)" if basis.timed_runs else "with no training run"
     return f"Predictions rest on {rests}, {runs}."
 
 

@@ -81,7 +81,7 @@ class ModelGuidedSearcher(Searcher):
     ) -> None:
         order, result = self._open.pop(trial_id), result or {}
         run = Measurement.model_validate_json(result["run"]) if "run" in result else None
-        self._finished(order, run, result.get("files", {}), error)
+        self._finished(order, run, result["files"].files if "files" in result else {}, error)
         if "layout" in result and not (order.really_run and order.layout == order.baseline):
             self.refined[family(order.layout)] = Layout.model_validate_json(result["layout"])
         if run:

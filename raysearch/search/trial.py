@@ -15,7 +15,7 @@ from raysearch.journal.messages import Ready
 from raysearch.journal.records import Measurement, Proposal, TrainingReport
 from raysearch.search.crops import largest_faithful_run
 from raysearch.search.probes import SECONDS_PER_RUN
-from raysearch.search.trainer import Trainer
+from raysearch.search.trainer import Files, Trainer
 
 METRIC = "step_time_s"
 
@@ -32,6 +32,13 @@ class Order:
 
     def __repr__(self) -> str:
         return f"{'run' if self.really_run else 'refine'} {self.layout}"
+
+
+@dataclass(frozen=True, repr=False)
+class Parcel:
+    """Tune would flatten a plain dict in a trial's result, and write its bytes into its own logs."""
+
+    files: Files
 
 
 class LayoutTrial(tune.Trainable):
@@ -83,7 +90,7 @@ class LayoutTrial(tune.Trainable):
         run = Measurement(setup=self._device.setup, probe=probe, outcome=outcome, proposal=proposal)
         if isinstance(outcome, TrainingReport):
             result[METRIC] = outcome.step_time_s
-        return result | {"run": run.model_dump_json(), "files": files}
+        return result | {"run": run.model_dump_json(), "files": Parcel(files)}
 
     def cleanup(self) -> None:
         if self._gang:
