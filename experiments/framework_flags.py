@@ -63,7 +63,7 @@ def validate(adaptor: str) -> None:
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     sys.meta_path.append(StandIns())
     # MindSpeed patches Megatron's own checks for the features that are named as it loads.
-    sys.argv = ["pretrain_gpt.py", "--moe-permute-fusion", "--moe-token-dispatcher-type=alltoall_seq"]
+    sys.argv = ["pretrain_gpt.py", "--moe-permute-fusion", "--moe-token-dispatcher-type", "alltoall_seq"]
     typing.override = getattr(typing, "override", lambda method: method)
     with contextlib.redirect_stdout(sys.stderr):
         importlib.import_module(adaptor)

@@ -77,7 +77,7 @@ def run(
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would run, and start nothing.")] = False,
     as_json: flag.AsJson = False,
 ) -> None:
-    """Profile this cluster, fit the predictors, search, and really run the best candidates."""
+    """Profile this cluster, search, and really run the best layouts."""
     options = _options(locals())
     if dry_run:
         rehearsal = api.dry_run(source, **options)
@@ -116,7 +116,7 @@ def plan(
     work_dir: flag.WorkDir = None,
     as_json: flag.AsJson = False,
 ) -> None:
-    """Rank layouts with no cluster, from a preset and whatever --measured adds."""
+    """Rank layouts with no cluster, from a preset and past runs."""
     _show_result(api.plan(source, **_options(locals())), as_json)
 
 
@@ -171,7 +171,7 @@ def trace(
     step: Annotated[int | None, Option(metavar="N", min=0, help="Only this step. [default: all]")] = None,
     as_json: flag.AsJson = False,
 ) -> None:
-    """Say where a profiled step's time and memory went, and what is wrong."""
+    """Say where a profiled step's time went, and what is wrong."""
     from raysearch.report.traces import show_trace
 
     _show(api.trace(path, step=step), show_trace, as_json)
@@ -209,7 +209,7 @@ def check(
     work_dir: Annotated[str | None, Option(metavar="DIR", help="Where check.json and check.csv go.")] = None,
     as_json: flag.AsJson = False,
 ) -> None:
-    """Check that every device of this cluster computes correctly and at full speed."""
+    """Check that every device computes correctly and at full speed."""
     options = _options(locals(), "cases", "measured", "seed")
     outcome = api.check(source, cases=cases or (), earlier=measured, seed=seed, **options)
     from raysearch.report.checks import show_check

@@ -62,11 +62,6 @@ class Diagnosis:
     """The line that shows it."""
     rank: int | None = None
 
-    @property
-    def retry(self) -> bool:
-        """Whether the infrastructure is the likely cause, so that the same run may well succeed."""
-        return self.failure().worth_retrying
-
     def failure(self, log: str = "") -> Failure:
         return Failure(status=_STATUS.get(self.fault, "error"), fault=self.fault, cause=str(self), log=log)
 

@@ -48,7 +48,7 @@ def test_the_cause_is_found_behind_its_echoes(line, kind, retry):
         f"step 1\nTraceback (most recent call last):\n  assert ok, 'out of memory'\n[rank1]: {line}\nbye\n"
     )
     found = classify({0: ECHO, 1: output}, {0: 1, 1: 1})
-    assert (found.fault, found.line, found.rank, found.retry) == (kind, line, 1, retry)
+    assert (found.fault, found.line, found.rank, found.failure().worth_retrying) == (kind, line, 1, retry)
 
 
 def test_a_time_out_is_only_a_symptom_of_another_ranks_error():
@@ -60,14 +60,14 @@ def test_a_time_out_is_only_a_symptom_of_another_ranks_error():
 def test_a_stall_is_not_blamed_on_an_error_that_was_survived():
     output = "ImportError: no apex\nUserWarning: you may run out of memory\n> compiling fused kernels ..."
     found = classify({0: output}, {0: None}, "no progress for 9 s")
-    assert (found.fault, found.failure().status, found.retry) == ("stall", "timeout", True)
+    assert (found.fault, found.failure().status, found.failure().worth_retrying) == ("stall", "timeout", True)
     assert found.line == "no progress for 9 s. Last output: > compiling fused kernels ..."
 
 
 def test_a_rank_that_says_nothing_is_named_by_how_it_ended():
     killed = classify({0: ECHO, 1: ""}, {0: 1, 1: -9})
-    assert (killed.rank, killed.retry) == (1, True) and "signal 9" in killed.line
-    assert not classify({0: ""}, {0: -11}).retry
+    assert (killed.rank, killed.failure().worth_retrying) == (1, True) and "signal 9" in killed.line
+    assert not classify({0: ""}, {0: -11}).failure().worth_retrying
     assert (
         str(classify({0: ECHO, 1: "no data"}, {0: 1, 1: 3})) == "rank 1: the process exited with 3: no data"
     )
@@ -75,7 +75,7 @@ def test_a_rank_that_says_nothing_is_named_by_how_it_ended():
 
 def test_a_missing_cann_says_what_to_do():
     found = classify({0: "RuntimeError: Failed to load the backend extension: torch_npu."}, {0: 1})
-    assert "set_env.sh in `setup`" in found.line and not found.retry
+    assert "set_env.sh in `setup`" in found.line and not found.failure().worth_retrying
 
 
 def test_the_watchdogs_failure_gains_its_class_and_loses_its_secrets():
