@@ -43,7 +43,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, text, encodin
         (CLEAN.replace("seq_length: 32", "seq_length: yes"), "seq_length is 'yes'"),
         (CLEAN.replace("1.5", ".nan"), "memory_gib is '.nan'"),
         (CLEAN.replace("  vocab_size: 512\n", ""), "model.vocab_size is missing"),
-        (CLEAN + "devices: 4", "line 15: devices is given twice"),
+        (CLEAN + "devices: 4", "line 13: devices is given twice"),
         (CLEAN + "hardware: a1000", "Did you mean 'a100'"),
         (CLEAN + "fix: tp=2", "fix should map"),
         (CLEAN + "top: [", "not valid YAML"),

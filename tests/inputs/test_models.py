@@ -44,7 +44,7 @@ def test_a_config_with_no_fields_is_its_familys_default_model_and_says_so(tmp_pa
     ("fields", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is an architecture that raysearch does not model"),
-        ({"model_type": "llava", "vision_config": {}}, "'llava' is multimodal"),
+        ({"model_type": "idefics3", "vision_config": {}}, "'idefics3' is an architecture that"),
         ({"hidden_size": 8}, "has no model_type"),
         ({"model_type": "llama", "hidden_size": "big"}, "hidden_size is 'big': should be a whole number"),
         ({"model_type": "llama", "num_hidden_layers": 0}, "num_layers is 0"),
