@@ -78,3 +78,11 @@ def agreements(runs: Sequence[Measurement], baseline: Layout | None) -> dict[Lay
 
 def diverging(runs: Sequence[Measurement], baseline: Layout | None) -> set[Layout]:
     return {layout for layout, each in agreements(runs, baseline).items() if each.verdict == "diverges"}
+
+
+def without_diverging(
+    evidence: Sequence[Measurement], runs: Sequence[Measurement], baseline: Layout | None
+) -> list[Measurement]:
+    """What may be fitted. A run that trains differently may be fast because it skips work."""
+    wrong = diverging(runs, baseline)
+    return [m for m in evidence if not (m.proposal and m.proposal.layout in wrong)]

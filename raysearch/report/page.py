@@ -40,9 +40,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def page_files(
-    result: Result, estimator: Estimator, space: Space, check: CheckReport | None
-) -> dict[str, bytes]:
+def page_files(result: Result, estimator: Estimator, check: CheckReport | None) -> dict[str, bytes]:
     """The page and the winner's schedule. `estimator` is fitted to all that the result rests on."""
     job, winner = result.job, result.candidates[0]
     workload, hardware, script = job.workload, job.hardware, _asset("page.js")
@@ -69,7 +67,7 @@ def page_files(
         command=_command(result),
         mm_model=result.mm_model and json.dumps(result.mm_model),
         limit_gib=limit_gib,
-        scatter=charts.scatter(cloud(estimator, space, marked), len(marked), limit_gib),
+        scatter=charts.scatter(cloud(estimator, Space(job), marked), len(marked), limit_gib),
         time=charts.stacked([(str(x), explain(estimator, workload, x).seconds) for x in explained]),
         memory=charts.stacked(
             [(f"stage {n}", parts) for n, parts in enumerate(stages[:_MOST_STAGES])], hardware.memory_gib

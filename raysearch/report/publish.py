@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from raysearch.cost.agreement import diverging
+from raysearch.cost.agreement import without_diverging
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import with_comparison
 from raysearch.cost.split import with_split
@@ -17,7 +17,6 @@ from raysearch.journal.result import RESULT_NAME, Result, TraceFinding, read_res
 from raysearch.journal.store import Journal, as_lines, parse_journal
 from raysearch.report.page import page_files
 from raysearch.scripts.best import handed_back
-from raysearch.space.legal import Space
 from raysearch.traces.analysis import analysed
 
 LEARNED_NAME = "learned.jsonl"
@@ -44,7 +43,7 @@ def conclude(
     journal.store(files)
     # The result is safe on disk before anything is drawn.
     result = journal.publish(result.replace(findings=(*result.findings, *_trial_findings(result, journal))))
-    journal.store(page_files(result, estimator, Space(result.job), _check(journal)))
+    journal.store(page_files(result, estimator, _check(journal)))
     return result
 
 
@@ -55,14 +54,12 @@ def write_again(journal: Journal) -> None:
         work_dir=journal.shown(str(journal.work_dir))
     )
     learned = parse_journal(journal.read(LEARNED_NAME), LEARNED_NAME) if result.learned else []
-    own, baseline = (
-        _own_evidence(result, journal),
-        result.baseline.candidate.layout if result.baseline else None,
-    )
-    wrong = diverging([m for m in own if m.proposal and m.proposal.workload == result.job.workload], baseline)
-    evidence = [*learned, *(m for m in own if not (m.proposal and m.proposal.layout in wrong))]
+    own = _own_evidence(result, journal)
+    runs = [m for m in own if m.proposal and m.proposal.workload == result.job.workload]
+    baseline = result.baseline.candidate.layout if result.baseline else None
+    evidence = without_diverging([*learned, *own], runs, baseline)
     estimator = Estimator(result.job.hardware, result.job.workload.dtype, evidence)
-    journal.store(page_files(result, estimator, Space(result.job), _check(journal)))
+    journal.store(page_files(result, estimator, _check(journal)))
 
 
 def _own_evidence(result: Result, journal: Journal) -> list[Measurement]:

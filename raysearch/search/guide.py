@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtr
 
-from raysearch.cost.agreement import diverging
+from raysearch.cost.agreement import diverging, without_diverging
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import beliefs_after
 from raysearch.cost.refine import family, shortlist
@@ -52,9 +52,7 @@ class Guide:
         self._refit()
 
     def _refit(self) -> None:
-        """A run that trains differently may be fast because it skips work."""
-        wrong = diverging(self.runs, self.baseline)
-        sound = [m for m in self._evidence if not (m.proposal and m.proposal.layout in wrong)]
+        sound = without_diverging(self._evidence, self.runs, self.baseline)
         self.estimator = self.estimator.refitted(sound)
 
     def best_layouts(self, count: int) -> list[Layout]:
