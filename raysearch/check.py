@@ -14,6 +14,7 @@ from raysearch.errors import InputError
 from raysearch.inputs.jobs import detected_hardware, job_to_run
 from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import lasting_work_dir
+from raysearch.job.job import default_dtype
 from raysearch.job.presets import PRESETS
 from raysearch.journal.checks import Case, CheckReport
 from raysearch.journal.messages import Ready
@@ -49,7 +50,7 @@ def check(
         progress.say(f"Starting ranks on {' and '.join(map(str, pools))} of {which_ray}")
         with checkup_on(pools, warm_ranks(request)) as checkup:
             device = checkup.start(examination)
-            dtype = request.dtype or ("fp32" if device.setup.device == "cpu" else "bf16")
+            dtype = request.dtype or default_dtype(device.setup.device)
             of_job = cases_of_job(request, pools[0], device) if with_job else []
             cases = named_apart([*of_job, *read_cases(case_files, dtype)])
             checkup.run(examination, cases, progress)

@@ -4,6 +4,7 @@ from raysearch.errors import InputError
 from raysearch.inputs.request import Request
 from raysearch.inputs.text import validated
 from raysearch.job import Framework, Hardware, Job, Layout, Stack, Workload
+from raysearch.job.job import default_dtype
 from raysearch.job.presets import preset_for
 from raysearch.journal.messages import Ready
 from raysearch.scripts.arguments import Arguments
@@ -54,7 +55,7 @@ def _job(request: Request, hardware: Hardware, devices: int, stack: Stack, mtp: 
         "model": request.model if mtp else request.model.replace(mtp_layers=0),
         "seq_length": request.seq_length,
         "global_batch_size": request.global_batch_size,
-        "dtype": request.dtype or ("fp32" if hardware.device == "cpu" else "bf16"),
+        "dtype": request.dtype or default_dtype(hardware.device),
         "stack": stack,
     }
     workload = validated(Workload, fields, "")

@@ -10,6 +10,7 @@ from raysearch.errors import InputError
 from raysearch.inputs.run_table import TableRun, parse_run, read_rows
 from raysearch.inputs.sheet import CellError
 from raysearch.job import Hardware, Workload
+from raysearch.job.job import default_dtype
 from raysearch.job.presets import PRESETS, preset_named_in
 from raysearch.journal.records import Measurement, Setup, TrainingProbe
 from raysearch.journal.result import TraceFinding
@@ -94,7 +95,7 @@ def _profile(
     about = analysis.ranks[0].about
     if about.device != hardware.device or _is_other_device(about.device_name, hardware):
         return [], [f"it was profiled on {about.device_name or about.device}, not on {hardware.name}"]
-    dtype = workload.dtype if workload else "fp32" if hardware.device == "cpu" else "bf16"
+    dtype = workload.dtype if workload else default_dtype(hardware.device)
     found = [*learning.operators(analysis.ranks, dtype), *learning.collectives(analysis.ranks, hardware)]
     reasons, stages = [], {}
     for rank in (rank for rank in analysis.ranks if rank.operators) if workload else ():

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from raysearch.job.hardware import Hardware
+from raysearch.job.hardware import DeviceKind, Hardware
 from raysearch.job.layout import Layout
 from raysearch.job.limit import Limit
 from raysearch.job.model import Model
@@ -73,3 +73,7 @@ class Job(Value):
     """The values that the user allows for some dimensions, coded as in `space.Layouts`."""
     limits: tuple[Limit, ...] = ()
     """What the other flags of the user's script demand of a layout."""
+
+
+def default_dtype(device: DeviceKind) -> Dtype:
+    return "fp32" if device == "cpu" else "bf16"
