@@ -23,3 +23,8 @@ class ClusterError(RaysearchError):
 
 class NoDevicesError(ClusterError):
     """The devices that were asked for do not come."""
+
+    def __init__(self, message: str, nodes_up: int = 0) -> None:
+        super().__init__(message)
+        self.nodes_up = nodes_up
+        """When the wait ended. An autoscaler may take them away as soon as nothing asks for them."""

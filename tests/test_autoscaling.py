@@ -99,7 +99,7 @@ def test_the_job_resumes_outlives_a_node_and_leaves_its_results(head):
     work_dir = user.folder / "raysearch-out" / "tiny"
     assert f"Results go to {work_dir}" in log and "--tensor-model-parallel-size" in log
     measured = json.loads((work_dir / "result.json").read_text())["candidates"][0]["measured"]
-    # This provider never replaces a node, so the trial goes on with the one that is left.
+    # This provider does not replace a node while one is asked for, so the trial goes on with one fewer.
     assert (measured["status"], measured["crop"]["devices"]) == ("ok", 1) and "has brought up 1" in log
     settled = [m.probe for m in user.journal() if m.settled]
     assert len(set(settled)) == len(settled) and any(getattr(probe, "nodes", 1) == 2 for probe in settled)

@@ -191,7 +191,8 @@ def check_wait(pool: Pool, waited_s: float, least_s: float = 0) -> None:
     if (up := pool.up()) < pool.nodes:
         raise NoDevicesError(
             f"waited {waited_s:.0f} s for {pool}, and the autoscaler has brought up {up}. "
-            "`ray status` may say why; node_timeout_s sets the wait."
+            "`ray status` may say why; node_timeout_s sets the wait.",
+            up,
         )
     free = ray.available_resources().get(pool.resource, 0)
     raise NoDevicesError(

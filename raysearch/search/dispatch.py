@@ -7,6 +7,7 @@ from typing import Any
 from ray.tune.search import Searcher
 
 from raysearch.cluster.pool import Pool
+from raysearch.errors import NoDevicesError
 from raysearch.job import Layout
 from raysearch.journal.records import Failure, Measurement
 from raysearch.search.ledger import Ledger
@@ -70,15 +71,23 @@ class Dispatcher(Searcher):
             return _BUDGET
         return None
 
-    def devices_did_not_come(self, why: str) -> None:
+    @property
+    def will_retry(self) -> bool:
+        """Whether the trial that has just ended is going to be tried again."""
+        return self._open is not None
+
+    def devices_did_not_come(self, error: NoDevicesError) -> None:
         """The pending trial is given up. It is tried on fewer nodes if some are gone, and else not at all."""
+        assert self._open
         self._dispatched = False
+        # It never started. This cannot go on for ever, since each wait leaves fewer nodes to ask for.
+        self._open.attempts -= 1
         if self.pool.resized().nodes < self.pool.nodes:
             return
-        if 0 < (up := self.pool.up()) < self.pool.nodes:
-            self.pool = replace(self.pool, max_nodes=up)
+        if 0 < error.nodes_up < self.pool.nodes:
+            self.pool = replace(self.pool, max_nodes=error.nodes_up)
         else:
-            self._no_devices = why
+            self._no_devices = str(error)
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False

@@ -68,8 +68,9 @@ class ValidationTrial(LayoutTrial):
 class _Watch(tune.Callback):
     """Ends the wait for devices that never come, counts their time, and records trials whose actor died."""
 
-    def __init__(self, device: Ready, ledger: Ledger) -> None:
-        self._device, self._ledger, self._held = device, ledger, ExitStack()
+    def __init__(self, dispatcher: Dispatcher, device: Ready, ledger: Ledger) -> None:
+        self._dispatcher, self._device, self._ledger = dispatcher, device, ledger
+        self._held = ExitStack()
         self._last_running = self._last_checked = time.monotonic()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,7 +102,8 @@ class _Watch(tune.Callback):
         died = not isinstance(error, RayTaskError)
         cause = "the trial's actor died, or its node did" if died else log.strip().rpartition("\n")[2]
         failure = Failure(status="error", fault="node_lost" if died else "other", cause=cause, log=log)
-        self._ledger.record(Measurement(setup=self._device.setup, probe=probe, outcome=failure), died)
+        run = Measurement(setup=self._device.setup, probe=probe, outcome=failure)
+        self._ledger.record(run, self._dispatcher.will_retry)
 
 
 @contextmanager
@@ -150,19 +152,19 @@ def search(
 
         searcher = ModelGuidedSearcher(guide, validate, shortlist, finished)
         dispatcher = Dispatcher(searcher, pool, ledger)
-        while why := _tune(dispatcher, device, trainer, ledger):
-            ledger.progress.say(why)
-            dispatcher.devices_did_not_come(why)
+        while missing := _tune(dispatcher, device, trainer, ledger):
+            ledger.progress.say(str(missing))
+            dispatcher.devices_did_not_come(missing)
     reasons = Counter(dispatcher.not_run.values())
     searcher.notes += tuple(f"{count} candidate(s) were not run: {why}" for why, count in reasons.items())
     return searcher
 
 
-def _tune(dispatcher: Dispatcher, device: Ready, trainer: Trainer, ledger: Ledger) -> str | None:
+def _tune(dispatcher: Dispatcher, device: Ready, trainer: Trainer, ledger: Ledger) -> NoDevicesError | None:
     """Until the search ends, or a trial's devices do not come. Then it returns what is missing."""
     with (
         _scratch_directory() as storage,
-        closing(_Watch(device, ledger)) as watch,
+        closing(_Watch(dispatcher, device, ledger)) as watch,
     ):
         trainable = tune.with_parameters(ValidationTrial, device=device, trainer=trainer)
         # The dashboard shows this name, which would be that of Tune's wrapper.
@@ -182,5 +184,5 @@ def _tune(dispatcher: Dispatcher, device: Ready, trainer: Trainer, ledger: Ledge
                 verbose=0,
             )
         except NoDevicesError as error:
-            return str(error)
+            return error
     return None
