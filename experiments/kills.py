@@ -63,9 +63,14 @@ def one_run(seed: int, lines: list[str], work_dir: Path) -> Counter[str]:
         work_dir / JOURNAL_NAME,
         list(VICTIMS)[seed % len(VICTIMS)],
     )
-    kept = len(lines) - generator.randint(1, 16)
+    probed = [number for number, line in enumerate(lines) if '"traced_in":null' in line]
+    kept = probed[-generator.randint(1, 16)]
     journal.write_text("".join(lines[:kept]))
-    after, delay_s, driver = generator.randrange(kept, len(lines)), generator.uniform(0, 0.5), start(work_dir)
+    after, delay_s, driver = (
+        generator.choice([n for n in probed if n >= kept]),
+        generator.uniform(0, 0.5),
+        start(work_dir),
+    )
     while len(read_journal(journal)) < after and driver.poll() is None:
         time.sleep(0.02)
     time.sleep(delay_s)
@@ -83,7 +88,7 @@ def one_run(seed: int, lines: list[str], work_dir: Path) -> Counter[str]:
         process.kill()
     finished = status == 0 or start(work_dir).wait(600) == 0
     final = read_journal(journal)
-    settled = [m.probe for m in final if m.settled]
+    settled = [m.probe for m in final if m.settled and not m.traced_in]
     counts = Counter(
         {
             "kills": killed,

@@ -101,7 +101,7 @@ def test_the_job_resumes_outlives_a_node_and_leaves_its_results(head):
     measured = json.loads((work_dir / "result.json").read_text())["candidates"][0]["measured"]
     # This provider does not replace a node while one is asked for, so the trial goes on with one fewer.
     assert (measured["status"], measured["crop"]["devices"]) == ("ok", 1) and "has brought up 1" in log
-    settled = [m.probe for m in user.journal() if m.settled]
+    settled = [m.probe for m in user.journal() if m.settled and not m.traced_in]
     assert len(set(settled)) == len(settled) and any(getattr(probe, "nodes", 1) == 2 for probe in settled)
     assert "node_lost" in {getattr(m.outcome, "fault", None) for m in user.journal()}
     assert any(name.startswith("raysearch validation on 2 node(s)") for name in names)

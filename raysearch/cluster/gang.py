@@ -67,12 +67,18 @@ class Gang:
             raise StartError(self._ended_by(error)) from error
 
     def measure(
-        self, probes: Sequence[Probe], seconds: float = 0, step_s: float = 0, idle_ranks: Sequence[int] = ()
+        self,
+        probes: Sequence[Probe],
+        seconds: float = 0,
+        step_s: float = 0,
+        idle_ranks: Sequence[int] = (),
+        traced: bool = False,
     ) -> Iterator[tuple[Probe, Outcome]]:
         """An outcome for every probe, as each arrives. `step_s`, the expected step time, adds patience."""
         left = list(probes)
         while left and not self._closed.is_set():
-            task, at = Task(probes=tuple(left), seconds=seconds, idle_ranks=tuple(idle_ranks)), {}
+            task = Task(probes=tuple(left), seconds=seconds, idle_ranks=tuple(idle_ranks), traced=traced)
+            at: dict[int, Probe] = {}
             try:
                 self._start()
                 more = f" and {len(left) - 1} more" * (len(left) > 1)
@@ -90,6 +96,10 @@ class Gang:
                 if blamed and not self._closed.is_set():
                     left.remove(blamed)
                     yield blamed, failure
+
+    def files(self) -> dict[str, bytes]:
+        """The warm ranks' last profile. Nothing, if they have failed since."""
+        return ranks.files() if (ranks := self._ranks) else {}
 
     def execute(self, command: Command, patience_s: float, start_s: float = START_TIMEOUT_S) -> Ended:
         """Run a command once on each device, in place of the warm ranks. The first failure ends them all.

@@ -16,6 +16,8 @@ class Task(Value):
     """About how long to spend timing a training probe, beyond its least number of steps."""
     idle_ranks: tuple[int, ...] = ()
     """Those that take no operator probe."""
+    traced: bool = False
+    """Whether rank 0 profiles one more step of a training probe, once it has reported the timed ones."""
 
 
 class Ready(Value):

@@ -11,6 +11,7 @@ from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workl
 from raysearch.journal.checks import CheckProbe, Readings
 
 FORMAT = 1
+BUILT_IN = "built-in"
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 FailureStatus = Literal["oom", "error", "timeout"]
 Infrastructure = Literal["port_clash", "collective_timeout", "stall", "killed", "node_lost"]
@@ -214,7 +215,7 @@ class Measurement(Value):
     outcome: Outcome
     proposal: Proposal | None = None
     traced_in: str | None = None
-    """The `program` in whose profile it was found, if it was not probed by itself."""
+    """The `program` in whose profile it was found, or BUILT_IN. Null if it was probed by itself."""
 
     @property
     def settled(self) -> bool:
@@ -231,7 +232,9 @@ class Measurement(Value):
 
     def holds_for(self, program: str | None) -> bool:
         """Another program's runs and kernels say little of this one's."""
-        return getattr(self.probe, "program", self.traced_in or program) == program
+        if isinstance(self.probe, TrainingProbe):
+            return self.probe.program == program
+        return self.traced_in in (None, program or BUILT_IN)
 
     @property
     def key(self) -> str:

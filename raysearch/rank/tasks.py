@@ -2,11 +2,14 @@
 
 import gc
 import itertools
+import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +23,12 @@ from raysearch.journal.records import CollectiveProbe, OperatorProbe, Setup, Tra
 from raysearch.rank.checking.checker import Checker, needs_whole_gang
 from raysearch.rank.collectives import groups_of, time_collective
 from raysearch.rank.devices import Device
+from raysearch.rank.hook.meters import meter_for
 from raysearch.rank.mends import filled_receives
 from raysearch.rank.model import enter_layout
 from raysearch.rank.multimodal import trainer_of
 from raysearch.rank.operators import keep_busy, time_operator
-from raysearch.rank.trainer import train
+from raysearch.rank.trainer import Trainer, train
 
 # Raise it when a change to this package alters what a probe measures, so that old results are not reused.
 REVISION = 1
@@ -45,6 +49,15 @@ def process_group(backend: str, store: Any, rank: int, world_size: int) -> Itera
     # Not after a failure: the process then exits, and a broken group could block here.
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Worker:
@@ -84,7 +97,7 @@ class Worker:
         else:
             for index, probe in enumerate(task.probes):
                 assert isinstance(probe, TrainingProbe)
-                self._training(index, probe, task.seconds)
+                self._training(index, probe, task)
 
     def _operators(self, task: Task) -> None:
         """Each rank takes the next probe that is free, and then computes until the others finish."""
@@ -95,7 +108,9 @@ class Worker:
                 probe = task.probes[index]
                 assert isinstance(probe, OperatorProbe)
                 self.emit(Working(probe_index=index))
-                self.emit(Measured(probe_index=index, outcome=time_operator(self.device, probe)))
+                with _without_collections():
+                    timing = time_operator(self.device, probe)
+                self.emit(Measured(probe_index=index, outcome=timing))
                 store.add("finished", 1)
             keep_busy(self.device, until=lambda: store.add("finished", 0) == count)
         self._release()
@@ -110,7 +125,8 @@ class Worker:
                 if key not in groups:
                     members = groups_of(probe, self.world_size, self.local_size)
                     groups[key], _ = dist.new_subgroups_by_enumeration(members)
-                timing = time_collective(self.device, probe, groups[key])
+                with _without_collections():
+                    timing = time_collective(self.device, probe, groups[key])
                 if self.rank == 0:
                     self.emit(Measured(probe_index=index, outcome=timing))
         self._release()
@@ -124,7 +140,7 @@ class Worker:
             checker.execute(task, self.emit)
         self._release()
 
-    def _training(self, index: int, probe: TrainingProbe, seconds: float) -> None:
+    def _training(self, index: int, probe: TrainingProbe, task: Task) -> None:
         store, world_size = next(self._stores), probe.layout.world_size
         if probe.fake_rank is not None:
             # Every device plays the same rank, so that rank 0 is timed under load.
@@ -143,10 +159,28 @@ class Worker:
 
         self.emit(Working(probe_index=index))
         with group:
-            report = train(trainer_of(probe.workload), self.device, probe, seconds, beat)
+            trainer, report = train(trainer_of(probe.workload), self.device, probe, task.seconds, beat)
             if self.rank == 0:
                 self.emit(Measured(probe_index=index, outcome=report))
+            if task.traced:
+                self._trace(trainer)
+            trainer.close()
+            del trainer
         self._release()
+
+    def _trace(self, trainer: Trainer) -> None:
+        """A step to warm the profiler up, and one that rank 0 records in its node's out/."""
+        out, profiler = Path(os.environ["RAYSEARCH_SCRATCH"], "out"), None
+        if self.rank == 0:
+            shutil.rmtree(out)
+            out.mkdir()
+            profiler = meter_for(self.device.kind, None).profiler(out, self.rank, steps=1)
+        with profiler or nullcontext():
+            for _ in range(2):
+                trainer.step()
+                self.device.synchronize()
+                if profiler:
+                    profiler.step()
 
     def _release(self) -> None:
         gc.collect()

@@ -146,9 +146,16 @@ def _loss(token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch
 
 
 def train(
-    kind: type[Trainer], device: Device, probe: TrainingProbe, seconds: float, beat: Callable[[], None]
-) -> TrainingReport:
-    """Warm up, then time steps for about `seconds`. Every rank returns the same report."""
+    trainer_class: type[Trainer],
+    device: Device,
+    probe: TrainingProbe,
+    seconds: float,
+    beat: Callable[[], None],
+) -> tuple[Trainer, TrainingReport]:
+    """Warm up, then time steps for about `seconds`.
+
+    Every rank returns the same report. The trainer can take further steps, and must be closed.
+    """
     real = probe.fake_rank is None
     history: list[tuple[float, float]] = []
     times_s: list[float] = []
@@ -177,17 +184,18 @@ def train(
 
     with device.observe(int(probe.memory_gib * GIB) if probe.memory_gib else None) as seen:
         # A lone rank gets its own tokens back from every peer, which would multiply any imbalance.
-        trainer = kind(device, probe.workload, probe.layout, beat, moe_router_force_load_balancing=not real)
+        trainer = trainer_class(
+            device, probe.workload, probe.layout, beat, moe_router_force_load_balancing=not real
+        )
         for _ in range(WARM_UP_STEPS):
             seen.peak_bytes = 0
             step()
     peaks, flops = across_ranks(device.peak_bytes(seen, timed_steps), seen.flops / WARM_UP_STEPS)
-    trainer.close()
     losses, grad_norms = (
         tuple(value if real and math.isfinite(value) else None for value in series)
         for series in zip(*history, strict=True)
     )
-    return TrainingReport(
+    return trainer, TrainingReport(
         step_times_s=tuple(times_s),
         peak_bytes=tuple(map(round, peaks)),
         flops=tuple(map(round, flops)),

@@ -29,6 +29,8 @@ _LARGEST_PAYLOAD_BYTES = {"cpu": 2**26, "cuda": 2**29, "npu": 2**29}
 _MEMORY_PART = 0.2
 _MOST_LAYOUTS = 5_000
 SECONDS_PER_CROP, SECONDS_PER_RUN = 0.6, 4.0
+# Warming up, timed and profiled.
+_STEPS_PER_CROP = 8
 # Of the user's own program: loading its libraries, and building its model and data.
 _PROGRAM_START_S = {"cpu": 15, "cuda": 60, "npu": 60}
 
@@ -67,7 +69,7 @@ def rough_time_s(probe: Probe, prior: Estimator, per_node: int) -> float:
     """For how long a probe holds its nodes: for the progress bar, the budget and --dry-run."""
     if isinstance(probe, TrainingProbe):
         start_s = _PROGRAM_START_S[prior.hardware.device] if probe.program else 1
-        return start_s + 6 * prior.estimate_probe(probe).step_time_s
+        return start_s + _STEPS_PER_CROP * prior.estimate_probe(probe).step_time_s
     return 0.4 if probe.kind == "collective" else 0.2 / per_node
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from raysearch.checks.cases import quick_cases
 from raysearch.cluster.command import Command
@@ -14,13 +15,13 @@ from raysearch.cluster.pool import Pool, reserve
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import NoDevicesError
 from raysearch.job import Hardware
-from raysearch.journal.records import CollectiveProbe, Measurement, Outcome, Probe, TrainingProbe
+from raysearch.journal.records import BUILT_IN, CollectiveProbe, Measurement, Outcome, Probe, TrainingProbe
 from raysearch.search.backlog import Backlog
 from raysearch.search.ledger import Ledger
 from raysearch.search.probes import SECONDS_PER_CROP, Probes, rough_time_s
 from raysearch.search.screening import Screening
-from raysearch.search.traced import undisturbed
-from raysearch.search.trainer import Files, Trainer
+from raysearch.search.traced import Tracer
+from raysearch.search.trainer import Trainer
 
 _START_S = 15
 # Of the nodes for the probes between them, as each loss of a node ends one.
@@ -86,6 +87,7 @@ class Profiler:
         inside = {probe: s for probe, s in effort_s.items() if probe not in across}
         ends_at, done = time.time() + seconds, set(wanted) - set(new)
         ledger.metrics.probes(len(done), len(new))
+        measure = partial(self._measure, Tracer(prior.hardware, ledger.progress.say))
 
         with ledger.progress.phase("profiling", sum(effort_s.values())) as advance:
 
@@ -96,7 +98,7 @@ class Profiler:
 
             def backlog(part: Mapping[Probe, float]) -> Backlog:
                 setup, per_node = self.device.setup, fleet.pool.per_node
-                return Backlog(part, per_node, setup, ledger, self._measure, finished, fleet.leave_out)
+                return Backlog(part, per_node, setup, ledger, measure, finished, fleet.leave_out)
 
             kept_s = min(_START_S + sum(across.values()), seconds / 2) if across else 0
             fleet.serve(backlog(inside), ends_at - kept_s)
@@ -113,25 +115,24 @@ class Profiler:
         known = {m.probe for m in self._ledger.journal.on(self.device.setup) if m.settled and not m.traced_in}
         return [probe for probe in probes if probe not in known]
 
-    def _measure(self, gang: Gang, task: Sequence[Probe]) -> Iterator[tuple[Probe, Outcome]]:
+    def _measure(self, tracer: Tracer, gang: Gang, task: Sequence[Probe]) -> Iterator[tuple[Probe, Outcome]]:
         if isinstance(crop := task[0], TrainingProbe):
-            yield crop, self._crop(gang, crop)
+            take = partial(self.trainer.train, gang, crop, SECONDS_PER_CROP, self._step_s[crop])
+            outcome, timings = tracer.undisturbed(crop, take)
+            self._record_traced(timings, crop.program or BUILT_IN)
+            yield crop, outcome
         else:
-            idle = (
-                self._screening.suspect_ranks(gang) if self._screening and not self.has_a_sound_node else ()
+            yield from gang.measure(
+                task, idle_ranks=self._screening.idle_ranks(gang) if self._screening else ()
             )
-            yield from gang.measure(task, idle_ranks=idle)
 
-    def _crop(self, gang: Gang, crop: TrainingProbe) -> Outcome:
-        def take() -> tuple[Outcome, Files]:
-            return self.trainer.train(gang, crop, SECONDS_PER_CROP, self._step_s[crop])
-
-        outcome, kernels = undisturbed(crop, take, self._ledger.progress.say)
-        for probe, timing in kernels:
-            self._ledger.record(
-                Measurement(setup=self.device.setup, probe=probe, outcome=timing, traced_in=crop.program)
-            )
-        return outcome
+    def _record_traced(self, timings: Sequence[tuple[Probe, Outcome]], program: str) -> None:
+        """Each shape once, so that those which every crop has do not outweigh the rest."""
+        setup = self.device.setup
+        known = {m.probe for m in self._ledger.journal.on(setup) if m.traced_in == program}
+        for probe, timing in timings:
+            if probe not in known:
+                self._ledger.record(Measurement(setup=setup, probe=probe, outcome=timing, traced_in=program))
 
     def _between_nodes(
         self,

@@ -22,9 +22,9 @@ class Screening:
         on_each(gangs, self._examine)
         self._examination.confirm(gangs, cases)
         self._seen = {gang.hosts[0].node_id for gang in gangs}
-        self.no_sound_node = all(map(self.suspect_ranks, gangs))
+        self.no_sound_node = all(map(self._suspect_ranks, gangs))
         """If so, whatever needs all of a node's devices cannot be trusted."""
-        if all(len(self.suspect_ranks(gang)) == gang.pool.per_node for gang in gangs):
+        if all(len(self._suspect_ranks(gang)) == gang.pool.per_node for gang in gangs):
             raise ClusterError(f"no device passed the quick check: {suspects(self._examination.rows())[0]}")
         self._store()
 
@@ -49,11 +49,15 @@ class Screening:
             self._store()
         return (
             "a device of it failed the quick check"
-            if self.suspect_ranks(gang) and not self.no_sound_node
+            if self._suspect_ranks(gang) and not self.no_sound_node
             else None
         )
 
-    def suspect_ranks(self, gang: Gang) -> tuple[int, ...]:
+    def idle_ranks(self, gang: Gang) -> tuple[int, ...]:
+        """Those that take no probe."""
+        return self._suspect_ranks(gang) if self.no_sound_node else ()
+
+    def _suspect_ranks(self, gang: Gang) -> tuple[int, ...]:
         names = {suspect.device for suspect in suspects(self._examination.rows())}
         return tuple(rank for rank, name in enumerate(self._examination.devices(gang)) if name in names)
 

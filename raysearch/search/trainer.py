@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from raysearch.cluster.command import NODES_PYTHON, Command, Ended
 from raysearch.cluster.gang import WARM_RANKS, Gang
@@ -22,6 +23,7 @@ from raysearch.scripts.secrets import Secrets, masked
 from raysearch.space.mm_model import MODEL_FILE, mm_model
 
 Files = Mapping[str, bytes]
+Purpose = Literal["crop", "traced crop", "trial"]
 _LEAST_TIMED_STEPS, _MOST_TIMED_STEPS = 4, 30
 _IDENTIFY_S = 120
 
@@ -46,14 +48,13 @@ class Trainer:
         return self.COMMAND_LINE
 
     def train(
-        self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, whole: bool = False
+        self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, purpose: Purpose
     ) -> tuple[Outcome, Files]:
-        """Time steps for about `seconds`. `step_s` is the expected step time, and `whole` marks a trial.
-
-        The files are a profile, where the trainer takes one.
-        """
+        """Time steps for about `seconds`. `step_s` is the expected step time. The files are a profile."""
         closed = Failure(status="error", fault="killed", cause="the gang was closed")
-        return dict(gang.measure([probe], seconds, step_s)).get(probe, closed), {}
+        traced = purpose == "traced crop"
+        outcome = dict(gang.measure([probe], seconds, step_s, traced=traced)).get(probe, closed)
+        return outcome, gang.files() if traced else {}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -90,10 +91,11 @@ class OwnTrainer(Trainer):
         return self._shown(self._args(probe, self._steps(seconds, step_s)))
 
     def train(
-        self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, whole: bool = False
+        self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, purpose: Purpose
     ) -> tuple[Outcome, Files]:
-        steps, ranks = self._steps(seconds, step_s), self.profile_ranks if whole else (0,)
-        chosen = self.profile_steps * whole or (steps + 2,)
+        steps = self._steps(seconds, step_s)
+        ranks = {"trial": self.profile_ranks, "traced crop": (0,), "crop": ()}[purpose]
+        chosen = self.profile_steps if purpose == "trial" and self.profile_steps else (steps + 2,)
         first, last = chosen[0], chosen[-1]
         if ranks:
             # The steps next to the profiled ones are disturbed too, so as many more are timed.

@@ -85,7 +85,7 @@ class LayoutTrial(tune.Trainable):
             assert group
             self._gang = Gang(self._pool, group, range(self._pool.nodes), "validation", self._trainer.ranks)
         outcome, files = self._trainer.train(
-            self._gang, probe, SECONDS_PER_RUN, proposal.probe_predicted.step_time_s, whole=True
+            self._gang, probe, SECONDS_PER_RUN, proposal.probe_predicted.step_time_s, "trial"
         )
         run = Measurement(setup=self._device.setup, probe=probe, outcome=outcome, proposal=proposal)
         if isinstance(outcome, TrainingReport):

@@ -114,7 +114,8 @@ def test_flops_traffic_parameters_and_memory_match_megatron(device, as_rank, nam
 
     probe = TrainingProbe(workload=work, layout=layout, devices_per_node=8, fake_rank=rank)
     with as_rank(rank, layout.world_size):
-        report = train(Trainer, device, probe, 0, lambda: None)
+        trainer, report = train(Trainer, device, probe, 0, lambda: None)
+        trainer.close()
     # Random routing gives a rank's experts a little more or less than their share.
     flops_tolerance = 0.03 if layout.ep > 1 else 1e-9
     assert report.flops[0] == pytest.approx(per_step(costs, stage, executed_flops), rel=flops_tolerance)

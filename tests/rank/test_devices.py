@@ -13,6 +13,8 @@ from raysearch.journal.messages import Measured, Task
 from raysearch.journal.records import CollectiveProbe, OperatorProbe, TrainingProbe
 from raysearch.rank.collectives import groups_of
 from raysearch.rank.devices import open_device
+from raysearch.traces import learning
+from raysearch.traces.analysis import analysed
 from tests.models import DEEPSEEK, GPT, LLAMA, workload
 
 MIB = 2**20
@@ -23,10 +25,10 @@ SIZES = {"batch": 2, "heads": 4, "kv_heads": 2, "queries": 64, "keys": 128, "exp
 def measure(device):
     from raysearch.rank.tasks import Worker
 
-    def run(*probes):
+    def run(*probes, traced=False):
         events = []
         worker = Worker(device, torch.distributed.HashStore(), 0, 1, 1, events.append)
-        worker.execute(Task(probes=probes, seconds=0))
+        worker.execute(Task(probes=probes, seconds=0, traced=traced))
         return [event.outcome for event in events if isinstance(event, Measured)]
 
     return run
@@ -90,8 +92,7 @@ def test_later_queries_attend_as_they_do_in_the_whole_sequence(device):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_every_operator_of_the_trainer_can_be_probed(measure, dtype):
-    # The trainer has no batched products: those are unfused attention's and grouped experts'.
+def test_every_operator_can_be_probed(measure, dtype):
     kinds = list(OPERATORS)
     shapes = [tuple(SIZES.get(name, 64) for name in OPERATORS[kind].shape) for kind in kinds]
     timings = measure(
@@ -116,6 +117,19 @@ def test_trains_in_every_precision(measure, model, dtype):
     assert all(0.1 < norm < 20 for norm in report.grad_norms)
     assert len(report.step_times_s) == 3 and len(report.losses) == 5
     assert report.flops[0] > 0 and report.peak_bytes[0] > 0
+
+
+def test_a_traced_crop_leaves_a_profile_of_its_own_shapes(measure, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYSEARCH_SCRATCH", str(tmp_path))
+    (tmp_path / "out").mkdir()
+    callbacks = list(gc.callbacks)
+    for length in (16, 48):
+        work = workload(LLAMA.replace(num_layers=1), length, 1)
+        (report,) = measure(TrainingProbe(workload=work, layout=Layout(), devices_per_node=1), traced=True)
+    (rank,) = analysed(tmp_path / "out").ranks
+    shapes = {probe.shape for probe, _ in learning.operators([rank], "fp32") if probe.op == "linear"}
+    assert (48, LLAMA.ffn_hidden_size, LLAMA.hidden_size) in shapes and len(rank.totals) == 1
+    assert len(report.losses) == 5 and gc.callbacks == callbacks
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

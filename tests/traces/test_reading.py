@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from raysearch.job import Layout
+from raysearch.job.presets import PRESETS
 from raysearch.journal.records import TrainingProbe
-from raysearch.search.traced import undisturbed
+from raysearch.search.traced import Tracer
 from tests.models import LLAMA, workload
 from tests.traces.made import EPOCH_US, Ascend, steady
 
@@ -145,16 +146,32 @@ def test_torchs_own_trace_of_a_cpu_teaches_plan(cli, real_trace):
     )
 
 
+CROP = TrainingProbe(workload=workload(LLAMA, 32, 2), layout=Layout(), devices_per_node=8)
+
+
 def test_a_disturbed_probe_is_taken_again_and_only_the_second_is_fitted(real_trace):
-    crop, said = TrainingProbe(workload=workload(LLAMA, 32, 2), layout=Layout(), devices_per_node=1), []
+    said = []
+    tracer = Tracer(PRESETS["cpu"], said.append)
     collecting = {"trace.json": json.dumps(steady().collection(0, 9000).events).encode()}
     takes = iter([("first", collecting), ("second", {real_trace.name: real_trace.read_bytes()})])
-    outcome, kernels = undisturbed(crop, takes.__next__, said.append)
-    assert (outcome, [probe.shape for probe, _ in kernels]) == (
-        "second",
-        [(256, 128, 256)],
-    ) and "again" in said[0]
-    assert undisturbed(crop, lambda: ("always", collecting), said.append) == ("always", [])
+    outcome, kernels = tracer.undisturbed(CROP, lambda _: next(takes))
+    assert (outcome, [probe.shape for probe, _ in kernels]) == ("second", [(256, 128, 256)])
+    assert "again" in said[0]
+    assert tracer.undisturbed(CROP, lambda _: ("always", collecting)) == ("always", [])
+
+
+def test_a_profiler_that_fails_costs_no_crop_and_is_left_off():
+    said = []
+    tracer = Tracer(PRESETS["cpu"], said.append)
+    outcomes = [tracer.undisturbed(CROP, lambda purpose: (purpose, {})) for _ in range(2)]
+    assert outcomes == [("traced crop", []), ("crop", [])] and len(said) == 1
+
+
+def test_a_crop_on_an_npu_also_teaches_its_collectives(data):
+    folder = data / "profiles" / "ascend" / "qwen3_pp2_dp2" / "rank_0_ascend_pt"
+    files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    _, timings = Tracer(PRESETS["ascend-910b"], print).undisturbed(CROP, lambda _: ("ran", files))
+    assert {probe.kind for probe, _ in timings} == {"operator", "collective"}
 
 
 @pytest.mark.parametrize(

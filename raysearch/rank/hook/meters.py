@@ -43,15 +43,22 @@ class Meter:
     def profiler(self, folder: Path, rank: int, steps: int) -> Any:
         """One that warms up for a step, and then records these."""
         collection = torch.profiler.record_function("Python GC")
-        gc.callbacks.append(
-            lambda phase, _: (
-                collection.__enter__() if phase == "start" else collection.__exit__(None, None, None)
-            )
-        )
+
+        def mark(phase: str, _: object) -> None:
+            if phase == "start":
+                collection.__enter__()
+            else:
+                collection.__exit__(None, None, None)
+
+        def export(done: Any) -> None:
+            gc.callbacks.remove(mark)
+            done.export_chrome_trace(str(folder / f"rank-{rank}.json.gz"))
+
+        gc.callbacks.append(mark)
         return torch.profiler.profile(
             activities=torch.profiler.supported_activities(),
             schedule=torch.profiler.schedule(wait=0, warmup=1, active=steps, repeat=1),
-            on_trace_ready=lambda done: done.export_chrome_trace(str(folder / f"rank-{rank}.json.gz")),
+            on_trace_ready=export,
             record_shapes=True,
             profile_memory=True,
         )
