@@ -22,7 +22,7 @@ from raysearch.cost.estimator import Estimator
 from raysearch.inputs.jobs import detected_hardware, job_to_run
 from raysearch.inputs.request import read_request
 from raysearch.journal.records import Measurement, Proposal, TrainingProbe
-from raysearch.search.checking import Examination
+from raysearch.search.examination import Examination
 from raysearch.search.probes import choose_probes
 from raysearch.space.legal import Space
 

@@ -42,7 +42,7 @@ def main() -> None:
     from raysearch.report.progress import Progress
     from raysearch.search.ledger import Ledger
     from raysearch.search.probes import SECONDS_PER_CROP, Probes, choose_probes
-    from raysearch.search.profile import profiler_on
+    from raysearch.search.profiler import profiler_on
     from raysearch.space.legal import Space
 
     parser = argparse.ArgumentParser(

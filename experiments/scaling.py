@@ -41,7 +41,7 @@ def profile(pool, probes, prior, **program) -> tuple[float, float]:
     from raysearch.report.progress import Progress
     from raysearch.search.ledger import Ledger
     from raysearch.search.probes import Probes
-    from raysearch.search.profile import profiler_on
+    from raysearch.search.profiler import profiler_on
 
     with tempfile.TemporaryDirectory() as scratch, open_journal(scratch) as journal:
         start, ledger = (

@@ -92,9 +92,9 @@ def run(source: Source | None = None, **options: Unpack[Options]) -> "Result":
 def dry_run(source: Source | None = None, **options: Unpack[Options]) -> dict[str, Any]:
     """What `run` would start, and about how many device-hours that takes."""
     request, notes = _request(source or _default_input(_progress()), options)
-    from raysearch.search.rehearsal import rehearse
+    from raysearch.search.dry_run import dry_run
 
-    return rehearse(request, notes)
+    return dry_run(request, notes)
 
 
 def plan(source: Source, **options: Unpack[Options]) -> "Result":

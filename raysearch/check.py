@@ -20,8 +20,8 @@ from raysearch.journal.checks import Case, CheckReport
 from raysearch.journal.messages import Ready
 from raysearch.journal.store import open_journal
 from raysearch.report.progress import Progress
-from raysearch.search.checking import Examination
-from raysearch.search.checkup import checkup_on, pools_of_every_node
+from raysearch.search.examination import Examination
+from raysearch.search.full_check import full_check_on, pools_of_every_node
 from raysearch.search.probes import choose_probes
 from raysearch.search.trainer import warm_ranks
 from raysearch.space.legal import require_space
@@ -48,12 +48,12 @@ def check(
         found = find_pool(kind, request.stall_timeout_s, request.resource)
         pools = pools_of_every_node(found, request.devices_per_node)
         progress.say(f"Starting ranks on {' and '.join(map(str, pools))} of {which_ray}")
-        with checkup_on(pools, warm_ranks(request)) as checkup:
-            device = checkup.start(examination)
+        with full_check_on(pools, warm_ranks(request)) as full_check:
+            device = full_check.start(examination)
             dtype = request.dtype or default_dtype(device.setup.device)
             of_job = cases_of_job(request, pools[0], device) if with_job else []
             cases = named_apart([*of_job, *read_cases(case_files, dtype)])
-            checkup.run(examination, cases, progress)
+            full_check.run(examination, cases, progress)
         report = examination.report()
         with suppress(InputError):
             in_use = {case.tensors.path for case in cases if case.tensors}

@@ -80,10 +80,10 @@ def run(
     """Profile this cluster, search, and really run the best layouts."""
     options = _options(locals())
     if dry_run:
-        rehearsal = api.dry_run(source, **options)
-        from raysearch.report.terminal import show_rehearsal
+        foreseen = api.dry_run(source, **options)
+        from raysearch.report.terminal import show_dry_run
 
-        _show(rehearsal, show_rehearsal, as_json)
+        _show(foreseen, show_dry_run, as_json)
         return
     result = api.run(source, **options)
     _show_result(result, as_json)

@@ -25,7 +25,7 @@ from raysearch.search.guide import Guide
 from raysearch.search.ledger import Ledger
 from raysearch.search.preparation import check_before_starting, pool_for, problem_on
 from raysearch.search.probes import choose_probes
-from raysearch.search.profile import profiler_on
+from raysearch.search.profiler import profiler_on
 from raysearch.search.trainer import trainer_for, warm_ranks
 from raysearch.search.tuning import search
 
@@ -50,7 +50,7 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
             space, job, baseline = problem.space, problem.space.job, problem.baseline
             trainer = profiler.use(trainer_for(request, job))
             probes = choose_probes(problem.prior, space, profiler.pool, device.memory_gib, trainer.program)
-            profiler.screen(probes, job.hardware)
+            profiler.check_devices(probes, job.hardware)
             profiler.run(probes, problem.prior, budget_share=0.5 if request.validations else 0.9)
 
         # Journal -> fit predictors

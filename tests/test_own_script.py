@@ -56,11 +56,11 @@ def tuned(user):
 
 
 def test_a_dry_run_shows_the_commands_and_starts_nothing(user):
-    rehearsal, _ = user.run("code/tiny.sh", "--dry-run", "--json")
-    baseline = next(probe for probe in rehearsal["probes"] if probe["kind"] == "trial")
+    foreseen, _ = user.run("code/tiny.sh", "--dry-run", "--json")
+    baseline = next(probe for probe in foreseen["probes"] if probe["kind"] == "trial")
     assert "pretrain.py --num-layers 4" in baseline["command"] and "--exit-interval" in baseline["command"]
-    assert "--save" not in json.dumps(rehearsal) and rehearsal["device_hours"] > 0
-    assert {probe["kind"] for probe in rehearsal["probes"]} == {"operator", "collective", "crop", "trial"}
+    assert "--save" not in json.dumps(foreseen) and foreseen["device_hours"] > 0
+    assert {probe["kind"] for probe in foreseen["probes"]} == {"operator", "collective", "crop", "trial"}
     assert sorted(path.name for path in user.folder.iterdir()) == ["code", "tiny.yaml", "token"]
 
 

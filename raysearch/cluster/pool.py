@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from raysearch.cluster.offer import Autoscaler, find_autoscaler, live_nodes
+from raysearch.cluster.autoscaler import Autoscaler, find_autoscaler, live_nodes
 from raysearch.errors import ClusterError, NoDevicesError
 from raysearch.job import DeviceKind
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from predictors import MemoryPredictor, StepTimePredictor
 from raysearch.cost.costs import Costs
+from raysearch.cost.critical_path import CriticalPath, sharpness
 from raysearch.cost.evidence import RunGroup, group_runs, memory_rows
 from raysearch.cost.memory import memory_parts
 from raysearch.cost.operators import Num
-from raysearch.cost.path import CriticalPath, sharpness
 from raysearch.cost.stages import distinct_stages, every_stage
 from raysearch.cost.terms import HOST, PER_TOKEN, STEP_HOST, TERMS, Floats, prior_covariance
 from raysearch.cost.timing import Timing

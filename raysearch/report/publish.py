@@ -6,7 +6,7 @@ from contextlib import suppress
 from raysearch.cost.agreement import without_diverging
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import with_comparison
-from raysearch.cost.split import with_split
+from raysearch.cost.split_gain import with_split
 from raysearch.errors import InputError
 from raysearch.inputs.measured import Learned, findings_of
 from raysearch.job import Layout

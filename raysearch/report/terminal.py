@@ -258,15 +258,15 @@ def show_inspection(console: Console, understood: dict[str, Any]) -> None:
         console.print(printable(f"Note: {note}"), soft_wrap=True)
 
 
-def show_rehearsal(console: Console, rehearsal: dict[str, Any]) -> None:
-    rows = [[each["kind"], each["what"], figure(each["device_seconds"])] for each in rehearsal["probes"]]
+def show_dry_run(console: Console, foreseen: dict[str, Any]) -> None:
+    rows = [[each["kind"], each["what"], figure(each["device_seconds"])] for each in foreseen["probes"]]
     console.print(table(["kind", "what", "device-seconds"], rows, text_columns=2))
     lines = [
         f"\n{each['kind']}, {each['what']}:\n  {each['command']}"
-        for each in rehearsal["probes"]
+        for each in foreseen["probes"]
         if each["kind"] in ("crop", "trial")
     ]
-    lines += ["", *(f"Note: {note}" for note in rehearsal["notes"])]
-    lines += [f"In all about {figure(rehearsal['device_hours'])} device-hours. Nothing was started."]
+    lines += ["", *(f"Note: {note}" for note in foreseen["notes"])]
+    lines += [f"In all about {figure(foreseen['device_hours'])} device-hours. Nothing was started."]
     for line in "\n".join(lines).split("\n"):
         console.print(printable(line), soft_wrap=True)

@@ -7,7 +7,7 @@ import pytest
 import ray
 import yaml
 
-from raysearch.cluster.offer import Autoscaler, read_autoscaler
+from raysearch.cluster.autoscaler import Autoscaler, read_autoscaler
 from raysearch.cluster.pool import Pool, check_wait, find_pool
 from raysearch.cluster.variables import rank_variables
 from raysearch.errors import ClusterError, NoDevicesError

@@ -3,8 +3,8 @@
 import pytest
 import ray
 
+from raysearch.cluster.autoscaler import Autoscaler, NodeType
 from raysearch.cluster.metrics import Metrics
-from raysearch.cluster.offer import Autoscaler, NodeType
 from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import NoDevicesError

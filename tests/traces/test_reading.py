@@ -10,7 +10,7 @@ import torch
 from raysearch.job import Layout
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import TrainingProbe
-from raysearch.search.traced import Tracer
+from raysearch.search.tracer import Tracer
 from tests.models import LLAMA, workload
 from tests.traces.made import EPOCH_US, Ascend, steady
 

@@ -19,8 +19,8 @@ from raysearch.journal.checks import Case, CheckProbe, Reading, Readings, Seen
 from raysearch.journal.messages import Event, Measured, Task, Working
 from raysearch.journal.records import CollectiveProbe
 from raysearch.rank.checking.collectives import Collective
-from raysearch.rank.checking.costs import best_time_s, peak_bytes
 from raysearch.rank.checking.operators import Compared, compare, is_deterministic, whole_pass
+from raysearch.rank.checking.speed_and_memory import best_time_s, peak_bytes
 from raysearch.rank.checking.subjects import subject_of
 from raysearch.rank.collectives import groups_of
 from raysearch.rank.devices import Device

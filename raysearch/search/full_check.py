@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from ray.util.placement_group import PlacementGroup
 
+from raysearch.cluster.autoscaler import live_nodes
 from raysearch.cluster.command import Command
 from raysearch.cluster.gang import Gang
-from raysearch.cluster.offer import live_nodes
 from raysearch.cluster.pool import Pool, reserve
 from raysearch.journal.checks import Case
 from raysearch.journal.messages import Ready
 from raysearch.report.progress import Progress
 from raysearch.report.text import printable
-from raysearch.search.checking import Examination, on_each
+from raysearch.search.examination import Examination, on_each
 
 # A rank takes half a GiB, and ranks are not tied to cores, so more of them would show nothing new.
 _MOST_CORES = 16
@@ -51,7 +51,7 @@ def _runs_on(case: Case, nodes: int, per_node: int, across: bool) -> bool:
     return in_a_node <= per_node and members // in_a_node <= nodes and across == (members > in_a_node)
 
 
-class Checkup:
+class FullCheck:
     def __init__(
         self, held: Sequence[tuple[Pool, PlacementGroup]], gangs: Sequence[Gang], ranks: Command
     ) -> None:
@@ -93,7 +93,7 @@ class Checkup:
 
 
 @contextmanager
-def checkup_on(pools: Sequence[Pool], ranks: Command) -> Iterator[Checkup]:
+def full_check_on(pools: Sequence[Pool], ranks: Command) -> Iterator[FullCheck]:
     """Hold the pools' devices. They are free again on the way out."""
     with ExitStack() as stack:
         held = [(pool, stack.enter_context(reserve(pool, "check"))) for pool in pools]
@@ -102,4 +102,4 @@ def checkup_on(pools: Sequence[Pool], ranks: Command) -> Iterator[Checkup]:
             for pool, group in held
             for node in range(pool.nodes)
         ]
-        yield Checkup(held, gangs, ranks)
+        yield FullCheck(held, gangs, ranks)

@@ -26,7 +26,7 @@ def _likely_hardware(request: Request) -> Hardware:
     return PRESETS[next(found, "ascend-910b" if request.framework == "mindspeed" else "cpu")]
 
 
-def rehearse(request: Request, notes: tuple[str, ...]) -> dict[str, Any]:
+def dry_run(request: Request, notes: tuple[str, ...]) -> dict[str, Any]:
     hardware = request.hardware or _likely_hardware(request)
     job, left_out = job_to_run(request, hardware, (*request.devices, hardware.devices_per_node)[0])
     per_node = min(job.devices, job.hardware.devices_per_node)

@@ -19,8 +19,8 @@ from raysearch.journal.records import BUILT_IN, CollectiveProbe, Measurement, Ou
 from raysearch.search.backlog import Backlog
 from raysearch.search.ledger import Ledger
 from raysearch.search.probes import SECONDS_PER_CROP, Probes, rough_time_s
-from raysearch.search.screening import Screening
-from raysearch.search.traced import Tracer
+from raysearch.search.quick_check import QuickCheck
+from raysearch.search.tracer import Tracer
 from raysearch.search.trainer import Trainer
 
 _START_S = 15
@@ -35,7 +35,7 @@ class Profiler:
         self._fleet, self._ledger = fleet, ledger
         self.device = fleet.start()
         self.trainer = Trainer()
-        self._screening: Screening | None = None
+        self._quick_check: QuickCheck | None = None
         self._notes: list[str] = []
         self._step_s: Mapping[Probe, float] = {}
 
@@ -47,17 +47,17 @@ class Profiler:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*(self._screening.notes if self._screening else ()), *self._fleet.notes, *self._notes)
+        return (*(self._quick_check.notes if self._quick_check else ()), *self._fleet.notes, *self._notes)
 
     @property
     def has_a_sound_node(self) -> bool:
-        return not (self._screening and self._screening.no_sound_node)
+        return not (self._quick_check and self._quick_check.no_sound_node)
 
-    def screen(self, probes: Probes, hardware: Hardware) -> None:
+    def check_devices(self, probes: Probes, hardware: Hardware) -> None:
         """Check each device quickly on these probes' operators."""
         with self._ledger.progress.phase("checking devices", 1):
-            self._screening = Screening(self._fleet, self._ledger, quick_cases(probes.operators, hardware))
-        self._fleet.why_left_out = self._screening.why_left_out
+            self._quick_check = QuickCheck(self._fleet, self._ledger, quick_cases(probes.operators, hardware))
+        self._fleet.why_left_out = self._quick_check.why_left_out
 
     def use(self, trainer: Trainer) -> Trainer:
         """Train with this from now on. It is asked on a node what it is."""
@@ -123,7 +123,7 @@ class Profiler:
             yield crop, outcome
         else:
             yield from gang.measure(
-                task, idle_ranks=self._screening.idle_ranks(gang) if self._screening else ()
+                task, idle_ranks=self._quick_check.idle_ranks(gang) if self._quick_check else ()
             )
 
     def _record_traced(self, timings: Sequence[tuple[Probe, Outcome]], program: str) -> None:

@@ -8,11 +8,11 @@ from raysearch.cluster.fleet import Fleet
 from raysearch.cluster.gang import Gang
 from raysearch.errors import ClusterError
 from raysearch.journal.checks import Case
-from raysearch.search.checking import Examination, on_each
+from raysearch.search.examination import Examination, on_each
 from raysearch.search.ledger import Ledger
 
 
-class Screening:
+class QuickCheck:
     """A node with such a device is left out. Where every node has one, only that device is."""
 
     def __init__(self, fleet: Fleet, ledger: Ledger, cases: Sequence[Case]) -> None:
