@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from raysearch.cluster.gang import Gang
-from raysearch.cluster.pool import find_pool, reserve
+from raysearch.cluster.placement import reserve
+from raysearch.cluster.pool import find_pool
 from raysearch.cluster.start import ray_session
 from raysearch.cost.estimator import Estimator
 from raysearch.job import GIB, Job, Layout

@@ -15,7 +15,8 @@ from pathlib import Path
 from raysearch.check import cases_of_job
 from raysearch.checks.cases import quick_cases
 from raysearch.cluster.gang import Gang
-from raysearch.cluster.pool import find_pool, reserve
+from raysearch.cluster.placement import reserve
+from raysearch.cluster.pool import find_pool
 from raysearch.cluster.start import ray_session
 from raysearch.cost.agreement import diverging
 from raysearch.cost.estimator import Estimator

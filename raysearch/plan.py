@@ -6,7 +6,8 @@ from functools import partial
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import rank
 from raysearch.errors import InputError, NothingFitsError, RaysearchError
-from raysearch.inputs.jobs import job_to_plan, layouts_to_compare, own_layout
+from raysearch.inputs.jobs import job_to_plan
+from raysearch.inputs.layouts import layouts_to_compare, own_layout
 from raysearch.inputs.measured import read_measured
 from raysearch.inputs.request import Request
 from raysearch.job.presets import PRESETS

@@ -14,7 +14,7 @@ from raysearch.inputs.sheet import CellError
 from raysearch.job import Hardware
 from raysearch.job.presets import PRESETS, preset_named_in
 from raysearch.journal.records import Estimate
-from raysearch.report.terminal import basis_sentence
+from raysearch.report.wording import basis_sentence
 from raysearch.space.layouts import Layouts
 
 

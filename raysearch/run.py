@@ -23,10 +23,11 @@ from raysearch.report.publish import conclude
 from raysearch.search.confirm import confirm_memory
 from raysearch.search.guide import Guide
 from raysearch.search.ledger import Ledger
+from raysearch.search.own_trainer import trainer_for
 from raysearch.search.preparation import check_before_starting, pool_for, problem_on
 from raysearch.search.probes import choose_probes
 from raysearch.search.profiler import profiler_on
-from raysearch.search.trainer import trainer_for, warm_ranks
+from raysearch.search.trainer import warm_ranks
 from raysearch.search.tuning import search
 
 

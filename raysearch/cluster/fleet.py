@@ -12,7 +12,8 @@ from typing import Protocol
 from raysearch.cluster.command import Command
 from raysearch.cluster.gang import WARM_RANKS, Gang, StartError
 from raysearch.cluster.meter import Meter
-from raysearch.cluster.pool import Pool, check_wait, is_placed, requested
+from raysearch.cluster.placement import check_wait, is_placed, requested
+from raysearch.cluster.pool import Pool
 from raysearch.errors import ClusterError
 from raysearch.journal.messages import Ready
 

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from raysearch.cost.agreement import agreements, diverging
+from raysearch.cost.agreement import agreements
+from raysearch.cost.beliefs import Belief, beliefs_after
 from raysearch.cost.capacity import nothing_fits
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.explain import explain
 from raysearch.cost.refine import family, refine, shortlist
 from raysearch.cost.work import model_flops
 from raysearch.job import GIB, Job, Layout
-from raysearch.journal.records import Estimate, Failure, Measurement, TrainingProbe, TrainingReport
+from raysearch.journal.records import Failure, Measurement, TrainingProbe, TrainingReport
 from raysearch.journal.result import (
     Baseline,
     Basis,
@@ -33,45 +33,8 @@ from raysearch.space.legal import Space
 
 # Two step times differ if they are this many standard errors apart: a two-sided 90% test.
 _TIE_SIGMAS = 1.645
-_MEDIAN_ERROR = 1.253
 # The exact schedule can reorder layouts, so more are looked at than are shown.
 _SPARE_LAYOUTS = 10
-
-
-@dataclass(frozen=True)
-class Belief:
-    """What is known of one candidate's step time."""
-
-    layout: Layout
-    predicted: Estimate
-    step_time_s: float | None
-    """None if its run failed."""
-    noise: float
-    """Relative standard error, without what all candidates share."""
-    run: Measurement | None = None
-
-
-def beliefs_after(estimator: Estimator, runs: Sequence[Measurement], baseline: Layout | None) -> list[Belief]:
-    """A run that trains differently counts as failed, however fast it is."""
-    wrong, beliefs = diverging(runs, baseline), [_belief_after(estimator, run) for run in runs]
-    return [replace(belief, step_time_s=None) if belief.layout in wrong else belief for belief in beliefs]
-
-
-def _belief_after(estimator: Estimator, run: Measurement) -> Belief:
-    proposal, outcome, noise = run.proposal, run.outcome, estimator.run_noise
-    assert proposal
-    step_time_s = None
-    if isinstance(outcome, Failure):
-        pass
-    elif not run.is_whole:
-        step_time_s = estimator.estimate(proposal.workload, proposal.layout).step_time_s
-    elif isinstance(outcome, TrainingReport):
-        step_time_s = outcome.step_time_s
-        scatter = outcome.step_time_stdev_s / step_time_s
-        noise = math.hypot(noise, _MEDIAN_ERROR * scatter / math.sqrt(len(outcome.step_times_s)))
-    else:
-        step_time_s = getattr(outcome, "step_time_s", None)
-    return Belief(proposal.layout, proposal.predicted, step_time_s, noise, run)
 
 
 def _measured(run: Measurement, work_dir: Path | None) -> Measured:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from raysearch.errors import InputError
-from raysearch.inputs.jobs import completed
+from raysearch.inputs.layouts import completed
 from raysearch.inputs.run_notes import not_modelled_in, settings_in
 from raysearch.inputs.sheet import CellError, Row, read_sheet
 from raysearch.inputs.text import M, nearest

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from raysearch.cost.overview import Cloud, Schedule
 from raysearch.cost.terms import Floats
 from raysearch.journal.result import Candidate
-from raysearch.report.terminal import figure
+from raysearch.report.wording import figure
 
 # Layouts that would cover each other are drawn once, which bounds the page's size.
 _CELLS_ACROSS, _CELLS_DOWN = 250, 100

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from raysearch.journal.checks import CheckedCase, CheckReport
-from raysearch.report.terminal import figure, table
+from raysearch.report.terminal import table
 from raysearch.report.text import printable
+from raysearch.report.wording import figure
 
 _MOST_ROWS = 32
 _MOST_FAILURES = 20

@@ -14,7 +14,7 @@ from raysearch.cost.overview import cloud, schedule
 from raysearch.job import GIB
 from raysearch.journal.checks import CheckReport
 from raysearch.journal.result import Result
-from raysearch.report import charts, checks, terminal
+from raysearch.report import charts, checks, wording
 from raysearch.report.perfetto import as_trace
 from raysearch.space.legal import Space
 
@@ -35,7 +35,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": terminal.figure, "interval": terminal.interval, "count": "{:,}".format}
+    environment.filters |= {"figure": wording.figure, "interval": wording.interval, "count": "{:,}".format}
     environment.filters |= {"percent": "{:.1%}".format, "change": "{:+.1%}".format}
     return environment.get_template("page.html")
 
@@ -59,11 +59,11 @@ def page_files(result: Result, estimator: Estimator, check: CheckReport | None) 
         winner=winner,
         yours=own[0].layout if own else None,
         listed=listed,
-        headline=terminal.job_sentence(result),
-        verdict=terminal.verdict(result),
-        gain=result.baseline and terminal.gain_sentence(result.baseline),
-        split=result.split and terminal.split_sentence(result.split),
-        basis=terminal.basis_sentence(result.basis, hardware.name, job.devices > hardware.devices_per_node),
+        headline=wording.job_sentence(result),
+        verdict=wording.verdict(result),
+        gain=result.baseline and wording.gain_sentence(result.baseline),
+        split=result.split and wording.split_sentence(result.split),
+        basis=wording.basis_sentence(result.basis, hardware.name, job.devices > hardware.devices_per_node),
         command=_command(result),
         mm_model=result.mm_model and json.dumps(result.mm_model),
         limit_gib=limit_gib,

@@ -4,8 +4,9 @@ from typing import Any
 
 from rich.console import Console
 
-from raysearch.report.terminal import figure, table
+from raysearch.report.terminal import table
 from raysearch.report.text import printable
+from raysearch.report.wording import figure
 
 _RANKS_IN_DETAIL, _OPERATORS, _MOST_STEPS, _WIDEST = 2, 8, 64, 60
 

@@ -5,15 +5,17 @@ from typing import Any
 
 from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
-from raysearch.inputs.jobs import job_to_run, own_layout
+from raysearch.inputs.jobs import job_to_run
+from raysearch.inputs.layouts import own_layout
 from raysearch.inputs.request import Request
 from raysearch.job import Hardware
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import Probe, TrainingProbe
 from raysearch.search.crops import largest_faithful_run
 from raysearch.search.guide import Guide
+from raysearch.search.own_trainer import trainer_for
 from raysearch.search.probes import SECONDS_PER_CROP, SECONDS_PER_RUN, choose_probes, rough_time_s
-from raysearch.search.trainer import Trainer, trainer_for
+from raysearch.search.trainer import Trainer
 from raysearch.space.legal import require_space
 
 

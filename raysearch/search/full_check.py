@@ -10,7 +10,8 @@ from ray.util.placement_group import PlacementGroup
 from raysearch.cluster.autoscaler import live_nodes
 from raysearch.cluster.command import Command
 from raysearch.cluster.gang import Gang
-from raysearch.cluster.pool import Pool, reserve
+from raysearch.cluster.placement import reserve
+from raysearch.cluster.pool import Pool
 from raysearch.journal.checks import Case
 from raysearch.journal.messages import Ready
 from raysearch.report.progress import Progress

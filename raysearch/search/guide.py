@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from raysearch.cost.agreement import diverging, without_diverging
+from raysearch.cost.beliefs import beliefs_after
 from raysearch.cost.estimator import Estimator
-from raysearch.cost.ranking import beliefs_after
 from raysearch.cost.refine import family, shortlist
 from raysearch.job import RECOMPUTE_MODES, Layout
 from raysearch.journal.records import Measurement, TrainingProbe

@@ -6,13 +6,14 @@ from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cost.capacity import leanest, nothing_fits
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import InputError
-from raysearch.inputs.jobs import detected_hardware, job_to_run, layouts_to_compare, own_layout
+from raysearch.inputs.jobs import detected_hardware, job_to_run
+from raysearch.inputs.layouts import layouts_to_compare, own_layout
 from raysearch.inputs.measured import Learned, read_measured
 from raysearch.inputs.request import Request
 from raysearch.job import Layout
 from raysearch.job.presets import PRESETS
 from raysearch.journal.messages import Ready
-from raysearch.search.trainer import trainer_for
+from raysearch.search.own_trainer import trainer_for
 from raysearch.space.legal import Space, require_space
 
 # Probes can correct the preset's memory by a little, and never by this much.

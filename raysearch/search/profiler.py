@@ -11,7 +11,8 @@ from raysearch.checks.cases import quick_cases
 from raysearch.cluster.command import Command
 from raysearch.cluster.fleet import Fleet
 from raysearch.cluster.gang import WARM_RANKS, Gang
-from raysearch.cluster.pool import Pool, reserve
+from raysearch.cluster.placement import reserve
+from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import NoDevicesError
 from raysearch.job import Hardware

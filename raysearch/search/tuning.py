@@ -14,7 +14,8 @@ from ray.exceptions import RayTaskError
 from ray.tune.experiment import Trial
 from ray.util.placement_group import PlacementGroup
 
-from raysearch.cluster.pool import Pool, check_wait, request
+from raysearch.cluster.placement import check_wait, request
+from raysearch.cluster.pool import Pool
 from raysearch.cluster.start import environment
 from raysearch.errors import NoDevicesError
 from raysearch.journal.messages import Ready

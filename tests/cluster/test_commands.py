@@ -14,7 +14,8 @@ import pytest
 
 from raysearch.cluster.command import Command
 from raysearch.cluster.gang import Gang
-from raysearch.cluster.pool import find_pool, reserve
+from raysearch.cluster.placement import reserve
+from raysearch.cluster.pool import find_pool
 from tests.users import wait_until
 
 PRELUDE = """

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from raysearch.cluster.gang import Gang
-from raysearch.cluster.pool import Pool, find_pool, reserve
+from raysearch.cluster.placement import reserve
+from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import ClusterError
 from raysearch.job import Layout

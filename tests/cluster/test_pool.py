@@ -8,7 +8,8 @@ import ray
 import yaml
 
 from raysearch.cluster.autoscaler import Autoscaler, read_autoscaler
-from raysearch.cluster.pool import Pool, check_wait, find_pool
+from raysearch.cluster.placement import check_wait
+from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cluster.variables import rank_variables
 from raysearch.errors import ClusterError, NoDevicesError
 from raysearch.job.presets import preset_for

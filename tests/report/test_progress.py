@@ -3,7 +3,7 @@ import io
 from rich.console import Console
 
 from raysearch.report import progress
-from raysearch.report.terminal import figure
+from raysearch.report.wording import figure
 
 
 def shown(terminal):

@@ -6,7 +6,8 @@ import pytest
 
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.refine import refine
-from raysearch.inputs.jobs import job_to_plan, own_layout
+from raysearch.inputs.jobs import job_to_plan
+from raysearch.inputs.layouts import own_layout
 from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.presets import PRESETS
