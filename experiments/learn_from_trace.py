@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raysearch.cost.estimator import Estimator
 from raysearch.inputs.jobs import job_to_plan
-from raysearch.inputs.measured import read_measured
+from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.request import read_request
 from raysearch.plan import plan
 from raysearch.space.layouts import Layouts
@@ -18,7 +18,7 @@ from raysearch.traces.learning import stage
 JOB, folder = str(Path(__file__).with_name("qwen3-0.6b.yaml")), Path(sys.argv[1])
 request, _ = read_request(JOB, {})
 job = job_to_plan(request, request.hardware, request.devices[0])
-first = read_measured([folder / "rank_0_ascend_pt"], job.hardware, None, job.workload)[0]
+first = learned_from(read_measured([folder / "rank_0_ascend_pt"]), job.hardware, job.workload)[0]
 print("| from | rank | compute ms | error | peak MiB | error |\n|---|---|---|---|---|---|")
 for words, evidence in (("the preset", []), ("rank 0", first)):
     estimator = Estimator(job.hardware, job.workload.dtype, evidence)

@@ -160,11 +160,18 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_interval(self, X: ArrayLike, coverage: float = 0.9) -> tuple[Floats, Floats]:
         """Low and high ends of a central interval for a new measurement, with the heavy tails of the fit."""
-        middle, factor = (
-            self.predict(X),
-            np.exp(stdtrit(DEGREES_OF_FREEDOM, 0.5 + coverage / 2) * self.predict_log_std(X)),
-        )
+        middle, factor = self.predict(X), np.exp(_quantile(coverage) * self.predict_log_std(X))
         return middle / factor, middle * factor
+
+    def predict_log_ratio_margin(self, X: ArrayLike, coverage: float = 0.9) -> Floats:
+        """Half the width of the interval for the log of each row over the first, shape (n,)."""
+        X = np.asarray(X, np.float64)
+        shares = self._shares(self._parts(X), self._logs)[1]
+        return _quantile(coverage) * self._residuals.std_against_first(shares, self._coordinates(X))
+
+
+def _quantile(coverage: float) -> float:
+    return float(stdtrit(DEGREES_OF_FREEDOM, 0.5 + coverage / 2))
 
 
 def covariance(shared: float, own: ArrayLike) -> Floats:

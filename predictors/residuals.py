@@ -67,17 +67,32 @@ class Residuals:
 
     def std(self, shares: Floats, coordinates: Floats) -> Floats:
         """Of the log of a new measurement."""
-        variance = np.einsum("ij,ij->i", shares @ self._covariance, shares) + self.wiggle**2
+        variance = self._variance(shares, self.wiggle**2, self._smooth_kernel(coordinates))
+        std: Floats = np.sqrt(variance + self.noise**2)
+        return std
+
+    def std_against_first(self, shares: Floats, coordinates: Floats) -> Floats:
+        """Of the log of each row's new measurement over the first row's. What they share cancels."""
+        scaled = coordinates / self.lengths
+        likeness = _matern(cdist(scaled, scaled[:1]))[:, 0] if self._smooth else 0
+        smooth = self._smooth_kernel(coordinates)
+        variance = self._variance(shares - shares[0], 2 * self.wiggle**2 * (1 - likeness), smooth - smooth[0])
+        std: Floats = np.sqrt(variance + 2 * self.noise**2)
+        return std
+
+    def _variance(self, shares: Floats, smooth_variance: Floats | float, smooth_cross: Floats) -> Floats:
+        """`smooth_cross` is the smooth part's covariance with each row that was seen."""
+        variance = np.einsum("ij,ij->i", shares @ self._covariance, shares) + smooth_variance
         if len(self._weights):
             if self._smooth:
-                cross = shares @ self._projection + self._smooth_kernel(coordinates)
+                cross = shares @ self._projection + smooth_cross
                 explained = solve_triangular(self._factor, cross.T, lower=True).T
             else:
                 basis = solve_triangular(self._factor, self._projection.T, lower=True)
                 explained = shares @ np.linalg.qr(basis).R.T
             variance = variance - (explained**2).sum(1)
-        std: Floats = np.sqrt(np.maximum(variance, 0) + self.noise**2)
-        return std
+        left: Floats = np.maximum(variance, 0)
+        return left
 
     def _smooth_kernel(self, coordinates: Floats) -> Floats:
         if not self._smooth:

@@ -11,17 +11,16 @@ from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cluster.start import ray_session
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import InputError
-from raysearch.inputs.jobs import detected_hardware, job_to_run
 from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import lasting_work_dir
 from raysearch.job.job import default_dtype
-from raysearch.job.presets import PRESETS
 from raysearch.journal.checks import Case, CheckReport
 from raysearch.journal.messages import Ready
 from raysearch.journal.store import open_journal
 from raysearch.report.progress import Progress
 from raysearch.search.examination import Examination
 from raysearch.search.full_check import full_check_on, pools_of_every_node
+from raysearch.search.preparation import job_on, provisional_job
 from raysearch.search.probes import choose_probes
 from raysearch.search.trainer import warm_ranks
 from raysearch.space.legal import require_space
@@ -36,7 +35,8 @@ def check(
     with_job: bool = True,
 ) -> CheckReport:
     """Without `with_job` only the files' cases run."""
-    _check_before_starting(request, case_files)
+    # Bad input is refused before any device is held.
+    read_cases(case_files, provisional_job(request).workload.dtype)
     earlier = read_report(earlier_dir).cases if earlier_dir else ()
     # The journal's lock keeps a second run out of the work directory.
     with (
@@ -66,17 +66,7 @@ def check(
 def cases_of_job(request: Request, pool: Pool, device: Ready) -> list[Case]:
     """Those of the probes that `run` would choose."""
     devices = request.devices[0] if request.devices else pool.devices
-    hardware, _ = detected_hardware(device, min(pool.per_node, devices) if pool.devices >= devices else None)
-    job, _ = job_to_run(request, request.hardware or hardware, devices)
+    job, _ = job_on(request, device, pool, devices)
     prior = Estimator(job.hardware, job.workload.dtype)
     probes = choose_probes(prior, require_space(job), pool.trimmed(devices, None), device.memory_gib)
     return job_cases(probes.operators, probes.collectives, job.workload, job.hardware)
-
-
-def _check_before_starting(request: Request, case_files: Sequence[Path]) -> None:
-    if len(request.devices) > 1:
-        raise InputError("`check` takes one device count")
-    job, _ = job_to_run(request, request.hardware or PRESETS["cpu"], (*request.devices, 1)[0])
-    if request.devices:
-        require_space(job)
-    read_cases(case_files, job.workload.dtype)

@@ -34,6 +34,21 @@ app = typer.Typer(
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"raysearch {version('raysearch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _flags_of_no_command(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     source: Annotated[

@@ -8,11 +8,11 @@ from raysearch.cost.ranking import rank
 from raysearch.errors import InputError, NothingFitsError, RaysearchError
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.layouts import layouts_to_compare, own_layout
-from raysearch.inputs.measured import read_measured
+from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.request import Request
 from raysearch.job.presets import PRESETS
-from raysearch.journal.result import ClusterSize, Result
-from raysearch.journal.store import open_journal
+from raysearch.journal.result import RESULT_NAME, ClusterSize, Result
+from raysearch.journal.store import Journal, open_journal
 from raysearch.report.publish import conclude
 from raysearch.search.confirm import confirm_memory
 from raysearch.space.legal import require_space
@@ -25,7 +25,7 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
     if not request.devices:
         raise InputError(request.unsaid.get("devices", "`plan` needs --devices"))
     jobs = [job_to_plan(request, request.hardware, devices) for devices in request.devices]
-    learned = read_measured(request.measured, jobs[0].hardware, None, jobs[0].workload)
+    learned = learned_from(read_measured(request.measured), jobs[0].hardware, jobs[0].workload)
     estimator = Estimator(jobs[0].hardware, jobs[0].workload.dtype, learned.measurements)
 
     answers: list[Result | RaysearchError] = []
@@ -45,7 +45,20 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
     result = result.replace(notes=notes + learned.notes + result.notes, sizes=sizes)
     compared = layouts_to_compare(request, result.job)
     with open_journal(request.work_dir) if request.work_dir else nullcontext() as journal:
+        if journal and _holds_a_run(journal):
+            raise InputError(
+                f"{journal.shown(str(journal.work_dir))} holds the result of a `run`, which a plan "
+                "would replace. "
+                "Pass another --work-dir, and this one as --measured."
+            )
         return conclude(result, estimator, learned, compared, request.launch, journal)
+
+
+def _holds_a_run(journal: Journal) -> bool:
+    try:
+        return Result.model_validate_json(journal.read(RESULT_NAME)).spent is not None
+    except ValueError:
+        return False
 
 
 def _size(devices: int, answer: Result | RaysearchError) -> ClusterSize:

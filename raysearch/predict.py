@@ -8,7 +8,7 @@ from typing import Any
 
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import basis
-from raysearch.inputs.measured import read_measured
+from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.run_table import TableRun, parse_run, read_rows, run_id
 from raysearch.inputs.sheet import CellError
 from raysearch.job import Hardware
@@ -45,7 +45,7 @@ def predict(
     memory_gib: float | None = None,
 ) -> Predictions:
     """The arguments override the table's device, devices_per_node and device_memory_gib columns."""
-    rows, notes = read_rows(table), []
+    rows, records, notes = read_rows(table), read_measured(measured), []
     answers: list[dict[str, Any]] = [{"run_id": run_id(row)} for row in rows]
     by_hardware: dict[Hardware, dict[int, TableRun]] = defaultdict(dict)
     for index, row in enumerate(rows):
@@ -58,7 +58,7 @@ def predict(
             answers[index]["refused"] = str(error)
 
     for device, runs in by_hardware.items():
-        evidence, left_out, _ = read_measured(measured, device)
+        evidence, left_out, _ = learned_from(records, device)
         estimator = Estimator(device, next(iter(runs.values())).workload.dtype, evidence)
         notes += [*left_out, basis_sentence(basis(estimator), device.name)]
         rests_on = "measured" if evidence else "preset"

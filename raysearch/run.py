@@ -14,6 +14,7 @@ from raysearch.cluster.metrics import Metrics
 from raysearch.cluster.start import ray_session
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.ranking import rank
+from raysearch.inputs.measured import read_measured
 from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import lasting_work_dir
 from raysearch.journal.result import Result, Spent
@@ -24,7 +25,7 @@ from raysearch.search.confirm import confirm_memory
 from raysearch.search.guide import Guide
 from raysearch.search.ledger import Ledger
 from raysearch.search.own_trainer import trainer_for
-from raysearch.search.preparation import check_before_starting, pool_for, problem_on
+from raysearch.search.preparation import pool_for, problem_on, provisional_job
 from raysearch.search.probes import choose_probes
 from raysearch.search.profiler import profiler_on
 from raysearch.search.trainer import warm_ranks
@@ -32,7 +33,9 @@ from raysearch.search.tuning import search
 
 
 def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
-    check_before_starting(request)
+    # Bad input is refused, and large files are read, before any device is held.
+    trainer_for(request, provisional_job(request))
+    records = read_measured(request.measured)
     meter = Meter(request.budget)
     with (
         open_journal(lasting_work_dir(request.work_dir, request.name)) as journal,
@@ -47,7 +50,7 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
         # Job -> legal layouts -> probes -> Ray actors -> journal
         with profiler_on(pool, ledger, warm_ranks(request)) as profiler:
             device = profiler.device
-            problem = problem_on(request, device, pool, devices)
+            problem = problem_on(request, records, device, pool, devices)
             space, job, baseline = problem.space, problem.space.job, problem.baseline
             trainer = profiler.use(trainer_for(request, job))
             probes = choose_probes(problem.prior, space, profiler.pool, device.memory_gib, trainer.program)

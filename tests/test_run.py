@@ -114,6 +114,9 @@ def test_with_no_validation_nothing_is_run_whole_and_plan_can_use_the_probes(use
     assert [candidate["measured"] for candidate in result["candidates"]] == [None] * 3
     _, planned, _ = cli("plan", JOB, "--hardware", "cpu", "--measured", result["work_dir"], "--json")
     assert planned["basis"] == result["basis"]
+    status, _, err = cli("plan", JOB, "--hardware", "cpu", "--work-dir", result["work_dir"])
+    assert status == 2 and "holds the result of a `run`" in err
+    assert result == json.loads(Path(result["work_dir"], "result.json").read_text())
 
 
 @pytest.mark.parametrize(

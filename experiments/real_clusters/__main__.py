@@ -37,6 +37,7 @@ def step_time(data: Path) -> None:
         "median error",
         "regret",
         "coverage",
+        "gain coverage",
         "half width",
         "baseline error",
         "baseline regret",

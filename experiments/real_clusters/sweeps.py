@@ -14,6 +14,7 @@ from raysearch.inputs.run_table import TableRun, parse_run, read_rows
 from raysearch.inputs.sheet import CellError
 from raysearch.job.presets import PRESETS
 from raysearch.predict import estimate_runs
+from raysearch.space.layouts import Layouts
 
 SEEDS = range(10)
 SWEEP_AT_LEAST = 8
@@ -61,6 +62,18 @@ def _regret(table: Table, predicted_s: np.ndarray, unseen: np.ndarray) -> float:
     return float(np.mean(regrets)) if regrets else np.nan
 
 
+def _gain_coverage(table: Table, estimator: Estimator, predicted_s: np.ndarray, unseen: np.ndarray) -> float:
+    """How often the gain of a sweep's predicted best, over each other unseen row, is inside its interval."""
+    true_s, inside = table.times_s, []
+    for rows in (rows[unseen[rows]] for rows in table.sweeps()):
+        rows = rows[np.argsort(predicted_s[rows], kind="stable")]
+        first, layouts = table.runs[rows[0]], Layouts.of(table.runs[row].layout for row in rows)
+        margins = estimator.gain_margins(estimator.costs(first.workload, layouts, first.devices_per_node))
+        errors = np.log(true_s[rows] / predicted_s[rows])
+        inside += list(np.abs(errors - errors[0]) <= np.log(margins))[1:]
+    return float(np.mean(inside)) if inside else np.nan
+
+
 def held_out(table: Table, preset: str, seen_count: int) -> dict[str, float]:
     """Means over the seeds. The baseline is FLOPs over devices at the median speed of the seen rows."""
     true_s, figures = table.times_s, defaultdict(list)
@@ -69,7 +82,8 @@ def held_out(table: Table, preset: str, seen_count: int) -> dict[str, float]:
         generator = np.random.default_rng(seed)
         seen = generator.choice(len(true_s), seen_count, replace=False)
         unseen = ~np.isin(np.arange(len(true_s)), seen)
-        estimates = estimate_runs(fitted(preset, [table.runs[i] for i in seen]), table.runs)
+        estimator = fitted(preset, [table.runs[i] for i in seen])
+        estimates = estimate_runs(estimator, table.runs)
         middle, low, high = np.array(
             [(e.step_time_s, e.step_time_low_s, e.step_time_high_s) for e in estimates]
         ).T
@@ -83,5 +97,6 @@ def held_out(table: Table, preset: str, seen_count: int) -> dict[str, float]:
             figures[f"{name}median error"].append(np.median(errors))
             figures[f"{name}regret"].append(_regret(table, predicted_s, unseen))
         figures["coverage"].append(((low <= true_s) & (true_s <= high))[unseen].mean())
+        figures["gain coverage"].append(_gain_coverage(table, estimator, middle, unseen))
         figures["half width"].append(np.median(high / middle - 1))
     return {name: float(np.mean(values)) for name, values in figures.items()}

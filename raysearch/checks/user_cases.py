@@ -17,6 +17,7 @@ from raysearch.cost.operators import OPERATORS
 from raysearch.errors import InputError
 from raysearch.inputs.text import nearest, read_bytes, read_yaml, validated
 from raysearch.job import Dtype, Value
+from raysearch.job.job import TORCH_DTYPE_NAMES
 from raysearch.job.value import Positive, Whole
 from raysearch.journal.checks import Call, Case, TensorFile
 
@@ -26,7 +27,6 @@ MAX_ELEMENTS = 2**26
 MAX_SENT_BYTES = 2**25
 """A larger file of tensors is read from its path on each node."""
 _MAX_OPERATOR_ELEMENTS = 2**48
-_DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
 def _dtypes(value: object) -> object:
@@ -34,7 +34,7 @@ def _dtypes(value: object) -> object:
     if not isinstance(names, list):
         return value
     words = [str(name).strip().lower().removeprefix("torch.") for name in names]
-    return list(dict.fromkeys(_DTYPE_NAMES.get(word, word) for word in words))
+    return list(dict.fromkeys(TORCH_DTYPE_NAMES.get(word, word) for word in words))
 
 
 def _lengths(value: object) -> object:

@@ -11,12 +11,12 @@ from ray.util.placement_group import PlacementGroup
 from raysearch.cluster.command import Command, Ended, Host, RankEnd
 from raysearch.cluster.node import Happening
 from raysearch.cluster.pool import Pool
-from raysearch.cluster.ranks import Ranks, RanksError, how_it_ended
+from raysearch.cluster.ranks import Ranks, RanksError
 from raysearch.errors import ClusterError
 from raysearch.journal.messages import EVENTS, Died, Done, Event, Measured, Ready, Task, Working
 from raysearch.journal.records import Failure, Outcome, Probe
 from raysearch.scripts.arguments import Arguments
-from raysearch.scripts.failures import explained
+from raysearch.scripts.failures import explained, how_it_ended
 from raysearch.scripts.secrets import Secrets, secret_arguments
 
 WARM_RANKS = Command(("-m", "raysearch.rank"), own=True, inherits_store=True)
@@ -193,11 +193,7 @@ class Gang:
         if not failed:
             raise RanksError(Failure(status="timeout", cause=f"no progress for {allowed_s:.0f} s"))
         rank, status = max(failed.items(), key=lambda item: item[1] < 0)
-        # SIGHUP, SIGINT, SIGKILL and SIGTERM come from outside. Other signals are the rank's own crash.
-        killed = -status in (1, 2, 9, 15)
-        cause = f"rank {rank}: {how_it_ended(status)}"
-        failure = Failure(status="error", fault="killed" if killed else "other", cause=cause)
-        raise RanksError(failure, rank, failed)
+        raise RanksError(how_it_ended(rank, status).failure(), rank, failed)
 
     def _ended_by(self, error: RanksError) -> Failure:
         return self._explained(error, self._stop()[0])

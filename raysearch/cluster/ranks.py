@@ -1,7 +1,6 @@
 """One command, running once on each device of some nodes: the driver's side of the node actors."""
 
 import secrets
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -30,12 +29,6 @@ class RanksError(Exception):
         self, failure: Failure, rank: int | None = None, exits: Mapping[int, int] | None = None
     ) -> None:
         self.failure, self.rank, self.exits = failure, rank, exits or {}
-
-
-def how_it_ended(status: int) -> str:
-    if status < 0:
-        return f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
-    return f"the process exited with {status}"
 
 
 class Ranks:

@@ -24,6 +24,10 @@ class Belief:
     """Relative standard error, without what all candidates share."""
     run: Measurement | None = None
 
+    @property
+    def ran_whole(self) -> bool:
+        return bool(self.run and self.run.is_whole)
+
 
 def beliefs_after(estimator: Estimator, runs: Sequence[Measurement], baseline: Layout | None) -> list[Belief]:
     """A run that trains differently counts as failed, however fast it is."""

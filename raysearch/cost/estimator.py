@@ -174,6 +174,11 @@ class Estimator:
             for i in range(len(X))
         ]
 
+    def gain_margins(self, costs: Costs) -> Floats:
+        """The factor that bounds a 90% interval for each layout's step time over the first layout's."""
+        halves = self.step_time.predict_log_ratio_margin(self.features(self.path(costs), exact=True))
+        return np.exp(halves) * costs.workload.stack.widening(halves)
+
     def estimate(self, workload: Workload, layout: Layout) -> Estimate:
         return self.estimates(self.costs(workload, Layouts.of([layout])))[0]
 

@@ -92,6 +92,21 @@ def _candidates(
     ]
 
 
+def _margin(estimator: Estimator, job: Job, *pair: Belief) -> float:
+    """The factor that bounds a 90% interval for one step time over the other."""
+    if not any(belief.ran_whole for belief in pair):
+        costs = estimator.costs(job.workload, Layouts.of(belief.layout for belief in pair))
+        return float(estimator.gain_margins(costs)[1])
+
+    def doubt(belief: Belief) -> float:
+        if belief.ran_whole:
+            return _TIE_SIGMAS * belief.noise
+        now = estimator.estimate(job.workload, belief.layout)
+        return math.log(now.step_time_high_s / now.step_time_s)
+
+    return math.exp(math.hypot(*map(doubt, pair)))
+
+
 def _baseline(
     estimator: Estimator, job: Job, best: Belief, own: Belief | Layout, work_dir: Path | None
 ) -> Baseline:
@@ -103,16 +118,8 @@ def _baseline(
     if not (own.step_time_s and best.step_time_s):
         return Baseline(candidate=candidate)
 
-    def doubt(belief: Belief) -> float:
-        if belief.run and belief.run.is_whole:
-            return _TIE_SIGMAS * belief.noise
-        now = estimator.estimate(job.workload, belief.layout)
-        return math.log(now.step_time_high_s / now.step_time_s)
-
     speedup, margin = (
-        (1, 1)
-        if same
-        else (own.step_time_s / best.step_time_s, math.exp(math.hypot(doubt(own), doubt(best))))
+        (1, 1) if same else (own.step_time_s / best.step_time_s, _margin(estimator, job, best, own))
     )
     return Baseline(
         candidate=candidate,
@@ -171,7 +178,7 @@ def rank(
     ]
     failed = [belief for belief in tried if not belief.step_time_s]
     usable = sorted((b for b in tried + predicted if b.step_time_s), key=lambda b: b.step_time_s or 0)
-    traced = confirm([b.layout for b in usable if not (b.run and b.run.is_whole)]) if confirm else {}
+    traced = confirm([b.layout for b in usable if not b.ran_whole]) if confirm else {}
     refuted = [layout for layout, trace in traced.items() if not trace.fits]
     usable = [belief for belief in usable if belief.layout not in refuted]
     if not usable and not failed:

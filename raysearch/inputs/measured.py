@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from raysearch.errors import InputError
 from raysearch.inputs.run_table import TableRun, parse_run, read_rows
-from raysearch.inputs.sheet import CellError
+from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Hardware, Workload
 from raysearch.job.job import default_dtype
 from raysearch.job.presets import PRESETS, preset_named_in
@@ -29,8 +30,36 @@ class Learned(NamedTuple):
     findings: tuple[TraceFinding, ...]
 
 
-def read_measured(
-    paths: Sequence[Path], hardware: Hardware, setup: Setup | None = None, workload: Workload | None = None
+@dataclass(frozen=True)
+class _Table:
+    rows: Sequence[Row]
+
+
+Records = list[Measurement] | Analysis | _Table
+"""A journal, a profile or a run table."""
+
+
+def read_measured(paths: Sequence[Path]) -> dict[Path, Records]:
+    """This needs no hardware, so a bad or a large file is dealt with before any device is held."""
+    return {path: _read(path) for path in paths}
+
+
+def _read(path: Path) -> Records:
+    if path.suffix == ".jsonl" or (path / JOURNAL_NAME).exists():
+        file = path / JOURNAL_NAME if path.is_dir() else path
+        if not file.is_file():
+            raise InputError(f"{file} does not exist")
+        return read_journal(file)
+    if path.is_dir() or path.suffix in (".json", ".gz", ".db") or _KERNEL_TABLE.match(path.name):
+        return analysed(path)
+    return _Table(read_rows(path))
+
+
+def learned_from(
+    sources: Mapping[Path, Records],
+    hardware: Hardware,
+    workload: Workload | None = None,
+    setup: Setup | None = None,
 ) -> Learned:
     """What holds for this hardware. `setup` narrows journals to one.
 
@@ -38,15 +67,14 @@ def read_measured(
     """
     measurements: list[Measurement] = []
     notes, findings = [], []
-    for path in paths:
-        if path.suffix == ".jsonl" or (path / JOURNAL_NAME).exists():
-            found, left_out = _journal(path, hardware, setup)
-        elif path.is_dir() or path.suffix in (".json", ".gz", ".db") or _KERNEL_TABLE.match(path.name):
-            analysis = analysed(path)
-            found, left_out = _profile(analysis, hardware, workload)
-            findings += findings_of(analysis, str(path))
+    for path, content in sources.items():
+        if isinstance(content, Analysis):
+            found, left_out = _profile(content, hardware, workload)
+            findings += findings_of(content, str(path))
+        elif isinstance(content, _Table):
+            found, left_out = _table(content.rows, hardware)
         else:
-            found, left_out = _table(path, hardware)
+            found, left_out = _journal(content, hardware, setup)
         measurements += found
         if left_out:
             total = len(found) + len(left_out)
@@ -73,11 +101,10 @@ def _is_other_device(device_name: str | None, hardware: Hardware) -> bool:
     )
 
 
-def _journal(path: Path, hardware: Hardware, setup: Setup | None) -> tuple[list[Measurement], list[str]]:
-    file = path / JOURNAL_NAME if path.is_dir() else path
-    if not file.is_file():
-        raise InputError(f"{file} does not exist")
-    records = [record.replace(proposal=None) for record in read_journal(file)]
+def _journal(
+    journal: Sequence[Measurement], hardware: Hardware, setup: Setup | None
+) -> tuple[list[Measurement], list[str]]:
+    records = [record.replace(proposal=None) for record in journal]
     fitting = Counter(
         record.setup
         for record in records
@@ -130,9 +157,9 @@ def as_measurement(run: TableRun, hardware: Hardware) -> Measurement:
     )
 
 
-def _table(path: Path, hardware: Hardware) -> tuple[list[Measurement], list[str]]:
+def _table(rows: Sequence[Row], hardware: Hardware) -> tuple[list[Measurement], list[str]]:
     found, reasons = [], []
-    for row in read_rows(path):
+    for row in rows:
         try:
             found.append(as_measurement(parse_run(row), hardware))
         except CellError as error:

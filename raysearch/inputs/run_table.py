@@ -12,6 +12,8 @@ from raysearch.inputs.run_notes import not_modelled_in, settings_in
 from raysearch.inputs.sheet import CellError, Row, read_sheet
 from raysearch.inputs.text import M, nearest
 from raysearch.job import Experts, LatentAttention, Layout, Model, Stack, Workload
+from raysearch.job.job import TORCH_DTYPE_NAMES
+from raysearch.job.value import reason_of
 from raysearch.journal.records import Failure, Outcome, RecordedRun
 from raysearch.space.rules import why_illegal
 
@@ -25,7 +27,6 @@ _LAYOUT_SIZES = (
 )
 _MEASURED = ("step_time_s", "peak_allocated_gib", "peak_reserved_gib")
 _KNOWN = frozenset({*_REQUIRED, *_LAYOUT_SIZES, *_MEASURED, "run_id", "world_size", "dp", "device", "status"})
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,11 @@ def parse_run(row: Row) -> TableRun:
     notes = row.text("notes") or ""
     row = replace(row, cells=settings_in(notes) | {name: cell for name, cell in row.cells.items() if cell})
     model = _model(row)
-    dtype = (row.text("dtype") or "bf16").lower()
     workload = _built(
         Workload,
         row,
         model=model,
-        dtype=_DTYPES.get(dtype, dtype),
+        dtype=_word(row, "dtype") or "bf16",
         stack=_stack(row, model),
         **_wholes(row, "seq_length", "global_batch_size"),
     )
@@ -105,7 +105,7 @@ def _wholes(row: Row, *names: str) -> dict[str, Any]:
 
 def _word(row: Row, name: str) -> str | None:
     text = row.text(name)
-    return text and _DTYPES.get(text.lower(), text.lower())
+    return text and TORCH_DTYPE_NAMES.get(text.lower(), text.lower())
 
 
 def _built(kind: type[M], row: Row, **fields: Any) -> M:
@@ -113,7 +113,7 @@ def _built(kind: type[M], row: Row, **fields: Any) -> M:
         return kind.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reason = reason_of(problem)
         name = str(problem["loc"][0]) if problem["loc"] else ""
         if kind is Experts:
             name = {"count": "num_experts", "topk": "moe_topk", "ffn_hidden_size": "moe_ffn_hidden_size"}.get(

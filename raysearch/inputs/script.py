@@ -147,7 +147,8 @@ def _text_model(
     )
     if doubt:
         notes.append(doubt)
-        unsaid["vocab_size" if vocabulary is None else "usual_vocab_size"] = doubt
+        if vocabulary is None:
+            unsaid["vocab_size"] = doubt
     return validated(Model, shape | {"vocab_size": vocabulary or _NO_VOCABULARY}, "")
 
 

@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from raysearch.errors import InputError
+from raysearch.job.value import reason_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -108,7 +109,7 @@ def validated(model: type[M], values: Mapping[str, Any], source: str) -> M:
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         *parents, last = [str(part) for part in problem["loc"]] or [""]
         where = ".".join([*parents, last])
-        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reason = reason_of(problem)
         if problem["type"] == "extra_forbidden":
             message = f"unknown key {where!r}. {nearest(last, _keys_at(model, parents))}"
         elif problem["type"] == "missing":

@@ -15,6 +15,9 @@ from raysearch.job.value import Size, Value
 Dtype = Literal["fp32", "bf16", "fp16"]
 Framework = Literal["megatron", "mindspeed"]
 DTYPE_BYTES = MappingProxyType({"fp32": 4, "bf16": 2, "fp16": 2})
+TORCH_DTYPE_NAMES = MappingProxyType(
+    {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+)
 Devices = Annotated[Size, Field(le=2**17)]
 GlobalBatchSize = Annotated[Size, Field(le=2**20)]
 

@@ -1,5 +1,6 @@
 """The base of every value: frozen, hashable, and strict about unknown keys."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -13,6 +14,11 @@ class Value(BaseModel):
     def replace(self: V, **changes: Any) -> V:
         """A validated copy with some fields changed."""
         return self.model_validate({**dict(self), **changes})
+
+
+def reason_of(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, worded to follow a name and a colon."""
+    return str(problem["msg"]).removeprefix("Value error, ").removeprefix("Input ")
 
 
 def _not_a_boolean(value: object) -> object:

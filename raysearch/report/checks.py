@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from rich.console import Console
 
 from raysearch.journal.checks import CheckedCase, CheckReport
-from raysearch.report.terminal import table
-from raysearch.report.text import printable
+from raysearch.report.terminal import print_line, table
 from raysearch.report.wording import figure
 
 _MOST_ROWS = 32
@@ -60,9 +60,7 @@ def verdict(report: CheckReport) -> str:
 
 
 def show_check(console: Console, report: CheckReport) -> None:
-    def say(text: str = "") -> None:
-        console.print(printable(text), soft_wrap=True)
-
+    say = partial(print_line, console)
     by_device = defaultdict(list)
     for row in report.cases:
         by_device[row.device].append(row)

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from rich import box
@@ -32,6 +33,10 @@ def stdout_console() -> Console:
     if not console.is_terminal:
         console.width = _WIDTH_OFF_A_TERMINAL
     return console
+
+
+def print_line(console: Console, text: str = "") -> None:
+    console.print(printable(text), soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> Table:
@@ -99,9 +104,7 @@ def _sizes(sizes: Sequence[ClusterSize]) -> Table:
 def show_result(console: Console, result: Result) -> None:
     job, hardware = result.job, result.job.hardware
 
-    def say(text: str = "") -> None:
-        console.print(printable(text), soft_wrap=True)
-
+    say = partial(print_line, console)
     say(job_sentence(result))
     say()
     headers = ["#", "layout", "predicted s (90%)", "measured s", "tokens/s", "MFU", "peak GiB"]
@@ -195,7 +198,7 @@ def show_inspection(console: Console, understood: dict[str, Any]) -> None:
 
     console.print(table(["field", "value"], lines(understood), text_columns=2))
     for note in understood["notes"]:
-        console.print(printable(f"Note: {note}"), soft_wrap=True)
+        print_line(console, f"Note: {note}")
 
 
 def show_dry_run(console: Console, foreseen: dict[str, Any]) -> None:
@@ -209,4 +212,4 @@ def show_dry_run(console: Console, foreseen: dict[str, Any]) -> None:
     lines += ["", *(f"Note: {note}" for note in foreseen["notes"])]
     lines += [f"In all about {figure(foreseen['device_hours'])} device-hours. Nothing was started."]
     for line in "\n".join(lines).split("\n"):
-        console.print(printable(line), soft_wrap=True)
+        print_line(console, line)

@@ -1,11 +1,11 @@
 """A profile's analysis as text."""
 
+from functools import partial
 from typing import Any
 
 from rich.console import Console
 
-from raysearch.report.terminal import table
-from raysearch.report.text import printable
+from raysearch.report.terminal import print_line, table
 from raysearch.report.wording import figure
 
 _RANKS_IN_DETAIL, _OPERATORS, _MOST_STEPS, _WIDEST = 2, 8, 64, 60
@@ -20,9 +20,7 @@ def _some(value: float | None) -> str:
 
 
 def show_trace(console: Console, document: dict[str, Any]) -> None:
-    def say(text: str = "") -> None:
-        console.print(printable(text), soft_wrap=True)
-
+    say = partial(print_line, console)
     ranks, times = document["ranks"], ("compute", "communication", "overlap", "idle")
     memory = ("peak_allocated", "peak_reserved", "outside_allocator")
     by_step = sum(len(rank["steps"]) for rank in ranks) <= _MOST_STEPS
@@ -45,6 +43,10 @@ def show_trace(console: Console, document: dict[str, Any]) -> None:
         "outside MiB",
     ]
     console.print(table(headers, rows, text_columns=2))
+    fullest = max(ranks, key=lambda rank: sum(rank["outside_by_module_mib"].values()))
+    if modules := sorted(fullest["outside_by_module_mib"].items(), key=lambda item: -item[1]):
+        parts = ", ".join(f"{name} {figure(size)}" for name, size in modules)
+        say(f"MiB outside the allocator on rank {fullest['rank']}: {parts}")
 
     busiest = sorted(ranks, key=lambda rank: (not rank["operators"], -(rank["compute_us"] or 0)))
     for rank in list({each["stage"]: each for each in reversed(busiest)}.values())[::-1][:_RANKS_IN_DETAIL]:

@@ -69,6 +69,14 @@ class Diagnosis:
         return self.line if self.rank is None else f"rank {self.rank}: {self.line}"
 
 
+def how_it_ended(rank: int, status: int) -> Diagnosis:
+    """From the exit status alone, which is negative for a signal."""
+    if status >= 0:
+        return Diagnosis("other", f"the process exited with {status}", rank)
+    killed = f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
+    return Diagnosis("killed" if -status in _FROM_OUTSIDE else "other", killed, rank)
+
+
 def classify(
     outputs: Mapping[int, str], exits: Mapping[int, int | None] | None = None, stall: str | None = None
 ) -> Diagnosis:
@@ -149,13 +157,12 @@ def _last_error(lines: list[str]) -> str | None:
 def _without_a_message(lines: Mapping[int, list[str]], failed: Mapping[int, int]) -> Diagnosis:
     for rank, status in failed.items():
         if status < 0:
-            killed = f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
-            return Diagnosis("killed" if -status in _FROM_OUTSIDE else "other", killed, rank)
+            return how_it_ended(rank, status)
     echoes = {rank: line for rank in lines for line in lines[rank] if _ECHO.search(line)}
     for rank, status in failed.items():
         if rank not in echoes:
             last = f": {lines[rank][-1]}" if lines[rank] else ""
-            return Diagnosis("other", f"the process exited with {status}{last}", rank)
+            return Diagnosis("other", how_it_ended(rank, status).line + last, rank)
     for rank, line in echoes.items():
         return Diagnosis("collective_timeout", line, rank)
     return Diagnosis("other", "the ranks ended and did not say why")

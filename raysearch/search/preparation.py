@@ -1,6 +1,8 @@
 """What a run settles before it measures: the devices, the job on them, and whether that is worth starting."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from raysearch.cluster.pool import Pool, find_pool
 from raysearch.cost.capacity import leanest, nothing_fits
@@ -8,12 +10,11 @@ from raysearch.cost.estimator import Estimator
 from raysearch.errors import InputError
 from raysearch.inputs.jobs import detected_hardware, job_to_run
 from raysearch.inputs.layouts import layouts_to_compare, own_layout
-from raysearch.inputs.measured import Learned, read_measured
+from raysearch.inputs.measured import Learned, Records, learned_from
 from raysearch.inputs.request import Request
-from raysearch.job import Layout
+from raysearch.job import Job, Layout
 from raysearch.job.presets import PRESETS
 from raysearch.journal.messages import Ready
-from raysearch.search.own_trainer import trainer_for
 from raysearch.space.legal import Space, require_space
 
 # Probes can correct the preset's memory by a little, and never by this much.
@@ -31,16 +32,15 @@ class Problem:
     notes: tuple[str, ...]
 
 
-def check_before_starting(request: Request) -> None:
-    """Whatever can be refused without a cluster."""
+def provisional_job(request: Request) -> Job:
+    """The job as far as it is known without a cluster, so that whatever can be refused is refused at once."""
     if len(request.devices) > 1:
-        raise InputError("`run` takes one device count; `plan` compares several")
+        raise InputError("give one device count; only `plan` compares several")
     job, _ = job_to_run(request, request.hardware or PRESETS["cpu"], (*request.devices, 1)[0])
-    trainer_for(request, job)
     if request.devices:
         require_space(job)
         layouts_to_compare(request, job)
-    read_measured(request.measured, job.hardware)
+    return job
 
 
 def pool_for(request: Request) -> tuple[Pool, int]:
@@ -54,15 +54,24 @@ def pool_for(request: Request) -> tuple[Pool, int]:
     return replace(pool, node_timeout_s=request.node_timeout_s), devices
 
 
-def problem_on(request: Request, device: Ready, pool: Pool, devices: int) -> Problem:
-    """`device` is what the first ranks found."""
-    hardware, guessed = detected_hardware(device, pool.per_node if pool.devices >= devices else None)
+def job_on(request: Request, device: Ready, pool: Pool, devices: int) -> tuple[Job, tuple[str, ...]]:
+    """The job, and notes. `device` is what the first ranks found."""
+    hardware, guessed = detected_hardware(
+        device, min(pool.per_node, devices) if pool.devices >= devices else None
+    )
     job, left_out = job_to_run(request, request.hardware or hardware, devices)
+    return job, left_out + (() if request.hardware else guessed)
+
+
+def problem_on(
+    request: Request, records: Mapping[Path, Records], device: Ready, pool: Pool, devices: int
+) -> Problem:
+    """`records` are those of --measured."""
+    job, notes = job_on(request, device, pool, devices)
     space, compared = require_space(job), tuple(layouts_to_compare(request, job))
-    learned = read_measured(request.measured, job.hardware, device.setup, job.workload)
+    learned = learned_from(records, job.hardware, job.workload, device.setup)
     prior = Estimator(job.hardware, job.workload.dtype)
     if leanest(prior, job)[1] > _HOPELESS * job.hardware.usable_bytes():
         raise nothing_fits(prior, job)
     baseline, remarks = own_layout(request, job)
-    notes = left_out + remarks + learned.notes + (() if request.hardware else guessed)
-    return Problem(space, prior, baseline, compared, learned, notes)
+    return Problem(space, prior, baseline, compared, learned, notes + remarks + learned.notes)

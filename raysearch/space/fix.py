@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from raysearch.errors import InputError
 from raysearch.job import Job, Layout
+from raysearch.job.value import reason_of
 from raysearch.space.layouts import LISTS, Layouts
 from raysearch.space.legal import MAX_ENCODER_STAGES
 
@@ -41,7 +42,7 @@ def _layout(values: Mapping[str, object]) -> Layout:
         return Layout.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        reason = reason_of(first)
         raise InputError(f"{first['loc'][0]}={first['input']}: {reason}") from error
 
 

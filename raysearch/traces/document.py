@@ -45,6 +45,10 @@ def _rank(rank: Rank) -> dict[str, Any]:
         "stage": rank.about.stage,
         "steps": [{"step": None if n == UNKNOWN else n, **_times(each)} for n, each in rank.totals.items()],
         **{f"{name}_mib": size and size / _MIB for name, size in rank.memory_bytes.items()},
+        # APP is the allocator itself.
+        "outside_by_module_mib": {
+            name: size / _MIB for name, size in rank.about.module_bytes.items() if size and name != "APP"
+        },
         "operators": list(map(_operator, rank.operators[:STACKS])),
         "collectives": sorted(map(_collective, groups.values()), key=lambda each: -each["time_us"]),
     }

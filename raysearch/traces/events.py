@@ -27,7 +27,6 @@ HOST = np.dtype([*_SPAN, ("thread", "i4"), ("name", "i4"), ("inputs", "i4"), ("s
 ORIGIN = np.dtype([("time", "i8"), ("thread", "i4"), ("forward_time", "i8"), ("forward_thread", "i4")])
 """Ties the start of a backward operator to that of its forward one."""
 SAMPLE = np.dtype([("time", "i8"), ("value", "f8")])
-TENSOR = np.dtype([*_SPAN, ("name", "i4"), ("bytes", "f8")])
 
 
 class Labels(dict[T, int]):
@@ -161,7 +160,6 @@ class Trace:
     allocated_bytes: Table = field(default_factory=partial(table, SAMPLE))
     reserved_bytes: Table = field(default_factory=partial(table, SAMPLE))
     process_bytes: Table = field(default_factory=partial(table, SAMPLE))
-    tensors: Table = field(default_factory=partial(table, TENSOR))
     module_bytes: Mapping[str, float] = field(default_factory=dict)
     """The most that each of CANN's modules held."""
 

@@ -79,7 +79,7 @@ def summarised(profile: Profile, rank: int, step: int | None) -> Rank:
         warnings += (
             f"rank {rank}'s kernels make up only {part:.0%} of the compute time in the profiler's summary",
         )
-    kept = ("device", "device_name", "world_size", "stage", "degrees")
+    kept = ("device", "device_name", "world_size", "stage", "degrees", "module_bytes")
     about = replace(
         Trace(type(trace.names)(), warnings=warnings), **{name: getattr(trace, name) for name in kept}
     )

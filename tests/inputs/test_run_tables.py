@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 
 from raysearch.errors import InputError
-from raysearch.inputs.measured import read_measured
+from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.run_notes import not_modelled_in, settings_in
 from raysearch.inputs.run_table import parse_run, read_rows
 from raysearch.inputs.sheet import CellError, Row
@@ -138,6 +138,6 @@ def test_notes_give_settings_and_name_what_is_not_modelled():
 
 
 def test_runs_on_other_hardware_are_left_out_and_said_to_be():
-    assert len(read_measured([FIXTURE], PRESETS["a100"])[0]) == 3
-    found, (note,), _ = read_measured([FIXTURE], PRESETS["h100"])
+    assert len(learned_from(read_measured([FIXTURE]), PRESETS["a100"])[0]) == 3
+    found, (note,), _ = learned_from(read_measured([FIXTURE]), PRESETS["h100"])
     assert not found and "3 of the 3 records" in note and "measured on A100, not on h100" in note

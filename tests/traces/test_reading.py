@@ -197,5 +197,6 @@ def test_totals_match_the_profilers_own_summary_when_that_is_removed(cli, data, 
 def test_the_recorded_pipeline_is_unbalanced_and_host_bound(cli, data):
     document = cli("trace", data / "profiles" / "ascend" / "qwen3_pp2_dp2", "--json")[1]
     assert [finding["kind"] for finding in document["findings"]] == ["unbalanced_stages", "host_bound"]
+    assert document["ranks"][2]["outside_by_module_mib"]["HCCL"] > 100
     memory = [document["ranks"][2][f"{name}_mib"] for name in ("peak_allocated", "outside_allocator")]
     assert memory == pytest.approx([10_818.06, 1807], abs=0.5)

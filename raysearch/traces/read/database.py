@@ -17,7 +17,6 @@ from raysearch.traces.events import (
     HOST,
     KERNEL,
     SAMPLE,
-    TENSOR,
     UNKNOWN,
     Collective,
     Group,
@@ -28,7 +27,6 @@ from raysearch.traces.events import (
     Trace,
 )
 from raysearch.traces.read.ascend import as_kernels, groups_by_peers
-from raysearch.traces.read.clock import LATEST_NS
 from raysearch.traces.read.columns import number, whole
 from raysearch.traces.read.files import Advance, checked_size
 from raysearch.traces.read.messages import LINKS, NETWORK_LINKS, group_id, hccl_call, is_hccl, with_transfers
@@ -156,17 +154,11 @@ class _Database:
         for module, held in self.rows("NPU_MODULE_MEM", "moduleId totalReserved"):
             name = str(modules.get(module, module))
             most[name] = max(most[name], number(held))
-        tensors = (
-            (int(start), int(end or LATEST_NS), self.names.texts[self.text(name)], number(size))
-            for start, end, name, size in self.rows("OP_MEMORY", "allocationTime releaseTime name size")
-            if start and not self.text(name).startswith("cann::")
-        )
         return Trace(
             self.names,
             allocated_bytes=self.samples("MEMORY_RECORD", "timestamp", "totalAllocated", "component", "PTA"),
             reserved_bytes=self.samples("MEMORY_RECORD", "timestamp", "totalReserved", "component", "PTA"),
             process_bytes=self.samples("NPU_MEM", "timestampNs", "hbm", "type", "APP"),
-            tensors=np.fromiter(tensors, TENSOR),
             module_bytes=dict(most),
         )
 

@@ -15,7 +15,6 @@ from raysearch.errors import InputError
 from raysearch.traces.events import (
     KERNEL,
     SAMPLE,
-    TENSOR,
     UNKNOWN,
     Names,
     Operation,
@@ -23,7 +22,7 @@ from raysearch.traces.events import (
     Trace,
 )
 from raysearch.traces.read.ascend import as_kernels
-from raysearch.traces.read.clock import LATEST_NS, LONGEST_NS, nanoseconds
+from raysearch.traces.read.clock import LONGEST_NS, nanoseconds
 from raysearch.traces.read.columns import Growing, number, whole
 from raysearch.traces.read.files import Advance, LimitError, blocks
 from raysearch.traces.read.messages import hccl_call, is_hccl
@@ -150,26 +149,16 @@ def _memory(sheet: Sheet, names: Names) -> Trace:
     )
 
 
-def _tensors(sheet: Sheet, names: Names) -> Trace:
-    tensors, allocated, reserved = [], [], []
+def _allocations(sheet: Sheet, names: Names) -> Trace:
+    allocated, reserved = [], []
     totals = ("Allocation Total Allocated(MB)", "Allocation Total Reserved(MB)")
-    for name, size, made, freed, live, held in sheet.cells(
-        "Name", "Size(KB)", "Allocation Time(us)", "Release Time(us)", *totals
-    ):
+    for name, moment, live, held in sheet.cells("Name", "Allocation Time(us)", *totals):
         # The graph engine's tensors come from an allocator of its own.
-        if (start := nanoseconds(made)) != UNKNOWN and not name.startswith("cann::"):
-            end = nanoseconds(freed)
-            tensors.append(
-                (start, LATEST_NS if end == UNKNOWN else end, names.texts[name], number(size) * 1024)
-            )
-            allocated.append((start, number(live) * _MIB))
-            reserved.append((start, number(held) * _MIB))
-    allocated_bytes, reserved_bytes = np.array(allocated, SAMPLE), np.array(reserved, SAMPLE)
+        if (time := nanoseconds(moment)) != UNKNOWN and not name.startswith("cann::"):
+            allocated.append((time, number(live) * _MIB))
+            reserved.append((time, number(held) * _MIB))
     return Trace(
-        names,
-        tensors=np.array(tensors, TENSOR),
-        allocated_bytes=allocated_bytes,
-        reserved_bytes=reserved_bytes,
+        names, allocated_bytes=np.array(allocated, SAMPLE), reserved_bytes=np.array(reserved, SAMPLE)
     )
 
 
@@ -198,7 +187,7 @@ def _calls(sheet: Sheet, names: Names) -> Trace:
 _TABLES = (
     (("Name", "Start Time(us)", "Duration(us)"), _kernels),
     (("Component", "Total Allocated(MB)"), _memory),
-    (("Size(KB)", "Allocation Time(us)"), _tensors),
+    (("Size(KB)", "Allocation Time(us)"), _allocations),
     (("Component", "Total Reserved(MB)"), _modules),
     (("Computing", "Communication", "Overlapped", "Free"), _steps),
     (("API Name", "Count", "Time(us)"), _calls),
