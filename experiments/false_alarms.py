@@ -62,7 +62,8 @@ def main() -> None:
                     probe = TrainingProbe(
                         workload=job.workload, layout=layout, devices_per_node=pool.per_node
                     )
-                    estimate, ((_, outcome),) = prior.estimate_probe(probe), gang.measure([probe])
+                    estimate = prior.estimate_probe(probe)
+                    ((_, outcome),) = gang.measure([probe])
                     about = {"workload": job.workload, "hardware": job.hardware, "layout": layout}
                     proposal = Proposal(**about, predicted=estimate, probe_predicted=estimate)
                     runs.append(

@@ -58,19 +58,15 @@ def ours(word: str | None = None) -> list[psutil.Process]:
 
 
 def one_run(seed: int, lines: list[str], work_dir: Path) -> Counter[str]:
-    generator, journal, victim = (
-        random.Random(seed),
-        work_dir / JOURNAL_NAME,
-        list(VICTIMS)[seed % len(VICTIMS)],
-    )
+    generator = random.Random(seed)
+    journal = work_dir / JOURNAL_NAME
+    victim = list(VICTIMS)[seed % len(VICTIMS)]
     probed = [number for number, line in enumerate(lines) if '"traced_in":null' in line]
     kept = probed[-generator.randint(1, 16)]
     journal.write_text("".join(lines[:kept]))
-    after, delay_s, driver = (
-        generator.choice([n for n in probed if n >= kept]),
-        generator.uniform(0, 0.5),
-        start(work_dir),
-    )
+    after = generator.choice([n for n in probed if n >= kept])
+    delay_s = generator.uniform(0, 0.5)
+    driver = start(work_dir)
     while len(read_journal(journal)) < after and driver.poll() is None:
         time.sleep(0.02)
     time.sleep(delay_s)

@@ -26,7 +26,8 @@ for words, evidence in (("the preset", []), ("rank 0", first)):
         probe, true = stage(rank, job.workload, job.hardware)
         costs = estimator.costs(probe.workload, Layouts.of([probe.layout]), all_stages=True)
         X = estimator.features(estimator.path(costs), True, probe.fake_stage, kernels_only=True)
-        time_s, peak = estimator.step_time.predict(X)[0], estimator.peaks(costs)[0][probe.fake_stage, 0]
+        time_s = estimator.step_time.predict(X)[0]
+        peak = estimator.peaks(costs)[0][probe.fake_stage, 0]
         errors = f"{time_s / true.compute_s - 1:+.1%}", f"{peak / true.peak_bytes - 1:+.1%}"
         print(
             f"| {words} | {rank.rank} | {1e3 * time_s:.0f} | {errors[0]} | {peak / 2**20:,.0f} "

@@ -82,10 +82,8 @@ def main() -> None:
                 counts["figures compared"] += compared
                 outcome, remark = "read" if not found else "read, and a witness differs", "; ".join(found)
             except InputError as error:
-                outcome, remark = (
-                    "refused by name" if REFUSED_BY_NAME in str(error) else "not read",
-                    str(error),
-                )
+                outcome = "refused by name" if REFUSED_BY_NAME in str(error) else "not read"
+                remark = str(error)
             counts.update(["scripts", outcome])
             if remark:
                 print(f"{path.name}: {outcome}: {remark.removeprefix(f'{path}: ')}")

@@ -44,10 +44,8 @@ def profile(pool, probes, prior, **program) -> tuple[float, float]:
     from raysearch.search.profiler import profiler_on
 
     with tempfile.TemporaryDirectory() as scratch, open_journal(scratch) as journal:
-        start, ledger = (
-            time.perf_counter(),
-            Ledger(journal, Progress(Console(quiet=True)), Metrics("scaling")),
-        )
+        start = time.perf_counter()
+        ledger = Ledger(journal, Progress(Console(quiet=True)), Metrics("scaling"))
         with profiler_on(pool, ledger, **program) as profiler:
             ready = time.perf_counter()
             profiler.run(Probes(probes, (), ()), prior)
@@ -69,7 +67,8 @@ def waiting() -> None:
     from raysearch.journal.records import OperatorProbe
 
     probes = [OperatorProbe(op="stream", shape=(size + 1,), dtype="fp32") for size in range(PROBES)]
-    program, prior = Command((str(Path(__file__).resolve()),), own=True), Estimator(PRESETS["cpu"], "fp32")
+    program = Command((str(Path(__file__).resolve()),), own=True)
+    prior = Estimator(PRESETS["cpu"], "fp32")
     print(f"{PROBES} probes of {PROBE_S} s. Ideal is their sum over the nodes.\n")
     print("| nodes | seconds | of ideal | of ideal, once the ranks are up |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as home, environment(loopback_variables(Path(home))):

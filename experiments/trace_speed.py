@@ -119,10 +119,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 grow(arguments.profiles / source, Path(scratch, name), megabytes)
                 folder = Path(scratch, name.partition("/")[0])
-                (our_s, our_gib, _), (its_s, its_gib, _) = (
-                    ours(folder),
-                    cost(arguments.peers, "-c", code, folder),
-                )
+                (our_s, our_gib, _) = ours(folder)
+                (its_s, its_gib, _) = cost(arguments.peers, "-c", code, folder)
                 figures = f"{our_s:.1f} | {our_gib:.2f} | {its_s:.1f} | {its_gib:.2f}"
                 print(
                     f"| {peer} | {megabytes} | {figures} | {its_s / our_s:.1f} | {our_gib / its_gib:.2f} |",

@@ -160,7 +160,8 @@ class PhysicalRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_interval(self, X: ArrayLike, coverage: float = 0.9) -> tuple[Floats, Floats]:
         """Low and high ends of a central interval for a new measurement, with the heavy tails of the fit."""
-        middle, factor = self.predict(X), np.exp(_quantile(coverage) * self.predict_log_std(X))
+        middle = self.predict(X)
+        factor = np.exp(_quantile(coverage) * self.predict_log_std(X))
         return middle / factor, middle * factor
 
     def predict_log_ratio_margin(self, X: ArrayLike, coverage: float = 0.9) -> Floats:

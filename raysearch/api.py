@@ -150,8 +150,7 @@ def check(
     seed: int = 0,
     **options: Unpack[Options],
 ) -> "CheckReport":
-    """Whether every device computes correctly and at full speed.
-    `earlier` is a work directory to compare with."""
+    """Whether every device is right and at full speed. `earlier` is a work directory to compare with."""
     from raysearch.checks.user_cases import is_case_file
     from raysearch.inputs.request import default_input
 

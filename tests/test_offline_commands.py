@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -167,3 +168,7 @@ def test_the_offline_commands_load_neither_ray_nor_torch():
     code += "; sys.exit(bool({'ray', 'torch'} & set(sys.modules)))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "Best:" in done.stdout
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli("--version") == (0, f"raysearch {version('raysearch')}\n", "")

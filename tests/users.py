@@ -143,7 +143,9 @@ class Head:
     """`ray start --head` on free ports, with token authentication."""
 
     def __init__(self, user, *flags, port=None, **variables):
-        self.user, self.token, self.url = user, secrets.token_hex(16), f"http://127.0.0.1:{free_port()}"
+        self.user = user
+        self.token = secrets.token_hex(16)
+        self.url = f"http://127.0.0.1:{free_port()}"
         self.metrics_port = free_port()
         self.env = user.env | loopback_variables(user.folder) | {"RAY_AUTH_TOKEN": self.token} | variables
         self.env["RAYSEARCH_USER_HOME"] = str(user.folder)

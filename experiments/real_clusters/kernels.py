@@ -103,7 +103,8 @@ def held_out(preset: str, count: int, points: list[Measurement]) -> dict[str, fl
         samples = {"random": generator.choice(len(y), count, replace=False)}
         samples["spread"] = np.array(_as_run_would_choose(X, kinds, count, generator))
         for name, seen in samples.items():
-            timing, predicted = Timing(PRESETS[preset], [points[i] for i in seen]), np.empty(len(y))
+            timing = Timing(PRESETS[preset], [points[i] for i in seen])
+            predicted = np.empty(len(y))
             for kind in np.unique(kinds):
                 rows = np.flatnonzero(kinds == kind)
                 predicted[rows] = _predictor(timing, points[rows[0]])(X[rows])

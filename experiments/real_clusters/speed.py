@@ -38,11 +38,10 @@ def _peer_rate(layouts: list[Layout]) -> float:
     from llm_analysis import analysis, config
 
     logging.disable(logging.CRITICAL)
-    model, gpu = (
-        config.get_model_config_by_name("megatron-lm-175b"),
-        config.get_gpu_config_by_name("a100-sxm-80gb"),
-    )
-    dtype, modes = config.get_dtype_config_by_name("w16a16e16"), list(analysis.ActivationRecomputation)
+    model = config.get_model_config_by_name("megatron-lm-175b")
+    gpu = config.get_gpu_config_by_name("a100-sxm-80gb")
+    dtype = config.get_dtype_config_by_name("w16a16e16")
+    modes = list(analysis.ActivationRecomputation)
     start = time.process_time()
     for x in layouts:
         degrees = config.ParallelismConfig(x.tp, x.pp, x.dp, sp_size=x.tp if x.sequence_parallel else 1)

@@ -50,7 +50,9 @@ class Fleet:
         """Asked of each node before it gets any work."""
         self._threads = ThreadPoolExecutor(self.most_nodes)
         self._members: dict[Future[None], _Member] = {}
-        self._lock, self._begun, self._closed = threading.Lock(), threading.Event(), threading.Event()
+        self._lock = threading.Lock()
+        self._begun = threading.Event()
+        self._closed = threading.Event()
         self._work: Work | None = None
         self._device: Ready | None = None
         self._failed_starts: list[StartError] = []

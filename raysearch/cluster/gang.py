@@ -108,7 +108,9 @@ class Gang:
         """
         self._stop()
         size = self.pool.per_node * len(self._bundles)
-        lines, statuses, stopped = [list[str]() for _ in range(size)], dict[int, int](), None
+        lines = [list[str]() for _ in range(size)]
+        statuses = dict[int, int]()
+        stopped = None
         try:
             self._launch(command)
             for rank, what in self._watch(max(start_s, patience_s), patience_s):

@@ -60,7 +60,8 @@ class Node:
         return self._label
 
     def host(self) -> Host:
-        node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        node_id = ray.get_runtime_context().get_node_id()
+        address = ray.util.get_node_ip_address()
         return Host(node_id, socket.gethostname(), address, self._kind, tuple(self._ids))
 
     def open_ports(self, on_one_node: bool) -> dict[str, str]:

@@ -53,7 +53,8 @@ class Ranks:
 
     def hosts(self, timeout_s: float) -> list[Host]:
         """Waits for the actors, unless one of their nodes is gone for good."""
-        calls, deadline = [node.host.remote() for node in self._nodes], time.monotonic() + timeout_s
+        calls = [node.host.remote() for node in self._nodes]
+        deadline = time.monotonic() + timeout_s
         while ray.wait(calls, num_returns=len(calls), timeout=1)[1] and time.monotonic() < deadline:
             if self._pool.within_reach() < len(calls):
                 raise RanksError(

@@ -55,10 +55,8 @@ def agreements(runs: Sequence[Measurement], baseline: Layout | None) -> dict[Lay
 
     Without a baseline among them, the reference is the run that most others match, and then the plainest.
     """
-    groups, found = (
-        defaultdict[tuple[Workload, bool], dict[Layout, Measurement]](dict),
-        dict[Layout, Agreement](),
-    )
+    groups = defaultdict[tuple[Workload, bool], dict[Layout, Measurement]](dict)
+    found = dict[Layout, Agreement]()
     for run in runs:
         if run.proposal and isinstance(run.probe, TrainingProbe) and isinstance(run.outcome, TrainingReport):
             groups[run.probe.workload, run.probe.fake_rank is not None][run.proposal.layout] = run

@@ -39,7 +39,8 @@ def _levelled(costs: Costs, weights: Floats) -> Layouts:
     ends, start, each = [], np.zeros_like(x.pp), np.arange(len(x))
     for stage in range(int(x.stages.max())):
         own = stage < x.encoder_pp
-        goal, left = np.where(own, seam, layers), np.maximum(np.where(own, x.encoder_pp, x.stages) - stage, 1)
+        goal = np.where(own, seam, layers)
+        left = np.maximum(np.where(own, x.encoder_pp, x.stages) - stage, 1)
         done_s = before_s[each, start]
         target_s = done_s + (before_s[each, goal] - done_s) / left
         nearest = np.abs(before_s - target_s[:, None]).argmin(1)
@@ -92,8 +93,7 @@ def _moves(x: Layouts, ends: Ints, worst: Ints) -> tuple[Ints, Ints]:
 
 
 def _judged(estimator: Estimator, workload: Workload, x: Layouts, exact: bool) -> tuple[Floats, Floats, Ints]:
-    """Each layout's bytes beyond the devices' memory, its step time,
-    and its fullest or else slowest stage."""
+    """Each layout's bytes beyond the memory, its step time, and its fullest or else slowest stage."""
     found, usable = [], estimator.hardware.usable_bytes()
     for costs in estimator.in_batches(workload, x):
         path, real = estimator.path(costs), costs.stages.repeats

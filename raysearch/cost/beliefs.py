@@ -31,7 +31,8 @@ class Belief:
 
 def beliefs_after(estimator: Estimator, runs: Sequence[Measurement], baseline: Layout | None) -> list[Belief]:
     """A run that trains differently counts as failed, however fast it is."""
-    wrong, beliefs = diverging(runs, baseline), [_belief_after(estimator, run) for run in runs]
+    wrong = diverging(runs, baseline)
+    beliefs = [_belief_after(estimator, run) for run in runs]
     return [replace(belief, step_time_s=None) if belief.layout in wrong else belief for belief in beliefs]
 
 

@@ -36,8 +36,7 @@ def _inside(p: Parts, returns: bool) -> Block:
 
 
 def _handover(workload: Workload, x: Layouts, encoder: Parts, returns: bool) -> Block:
-    """The image tokens, whole on every tensor-parallel rank.
-    A rank with several peers serves them in turn."""
+    """The image tokens, whole on every tensor-parallel rank. A rank serves its peers in turn."""
     assert workload.model.vision
     tokens = encoder.x.micro_batch_size * workload.model.vision.shown.tokens_per_tile
     size = tokens * workload.model.hidden_size * encoder.e

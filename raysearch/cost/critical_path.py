@@ -82,8 +82,7 @@ class CriticalPath:
         return visits
 
     def chunk_times(self, row: int) -> Floats:
-        """One layout's forward and backward seconds for each chunk in the model's order, shape (2,
-        chunks)."""
+        """One layout's forward and backward seconds in the model's order, shape (2, chunks)."""
         times = np.repeat(self.pass_s[:, :, row], self.costs.stages.repeats[:, row], 1)
         return self._interleaved_times(row, times.sum(0)) if self.costs.layouts.vpp[row] > 1 else times
 

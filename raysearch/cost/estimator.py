@@ -128,8 +128,11 @@ class Estimator:
         return Scores(time_s, balance, peak, high, high <= self.hardware.usable_bytes(), levelled)
 
     def pipeline_bounds(self, workload: Workload, layouts: Layouts) -> Floats:
-        """Rows: the pipeline's time without the step's end; the part of that which a larger micro-batch
-        cannot shorten; and the balance. Several times cheaper than `score`."""
+        """Several times cheaper than `score`.
+
+        Rows: the pipeline's time without the step's end; the part of that which a larger micro-batch
+        cannot shorten; and the balance.
+        """
         weights, columns = self.step_time.multipliers_, []
         for costs in self.in_batches(workload, layouts):
             whole, fixed = self.path(costs), CriticalPath(costs, weights * PER_TOKEN)

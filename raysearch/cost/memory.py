@@ -102,8 +102,7 @@ class _Held(NamedTuple):
     routed: Floats
     hidden: Floats
     moments: Sequence[tuple[Floats, Floats, Floats]]
-    """Of its backward pass. Each has the activations, the part of them that is routed,
-    and the temporaries."""
+    """Of its backward pass, each as: activations, the routed part of them, temporaries."""
 
 
 def _held(c: Costs, number: int, chunks: Ints) -> _Held:

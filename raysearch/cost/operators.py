@@ -51,7 +51,8 @@ def _product(hardware: Hardware, e: int, m: Num, k: Num, n: Num, batch: Num = 1)
 
 
 def _matmul(hardware: Hardware, e: int, batch: Num, m: Num, k: Num, n: Num) -> tuple[Demand, Demand]:
-    to_input, to_weight = _product(hardware, e, m, n, k, batch), _product(hardware, e, k, m, n, batch)
+    to_input = _product(hardware, e, m, n, k, batch)
+    to_weight = _product(hardware, e, k, m, n, batch)
     backward = Demand(*(a + b for a, b in zip(to_input, to_weight, strict=True)))
     return _product(hardware, e, m, k, n, batch), backward
 

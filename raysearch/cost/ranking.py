@@ -186,7 +186,8 @@ def rank(
     ran, unrun = ([belief for belief in usable if bool(belief.run) == was] for was in (True, False))
     listed = ran + unrun[: max(top - len(tried), not ran)]
     shown = listed[:1] + sorted(listed[1:], key=lambda belief: belief.step_time_s or 0) + failed
-    candidates, agreed = _candidates(estimator, job, shown, work_dir), agreements(runs, baseline)
+    candidates = _candidates(estimator, job, shown, work_dir)
+    agreed = agreements(runs, baseline)
     return Result(
         job=job,
         space=SpaceSummary(

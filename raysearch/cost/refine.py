@@ -84,8 +84,7 @@ def _variants(estimator: Estimator, job: Job, x: Layouts, most_splits: int) -> t
 
 
 def _listed_splits(estimator: Estimator, job: Job, x: Layouts, thorough: bool) -> tuple[Layouts, Ints]:
-    """The best split depends on how many layers are recomputed,
-    so a thorough search starts from each count."""
+    """The best split depends on how many layers are recomputed, so `thorough` starts from each count."""
     workload, origin = job.workload, np.arange(len(x))
     x = levelled(estimator, workload, x)
     if thorough and x.recompute[0] == FULL and "recompute_num_layers" not in job.fix:
@@ -106,7 +105,8 @@ def _other_ends(estimator: Estimator, job: Job, x: Layouts, most_splits: int) ->
     pairs = [_promising_splits(estimator, job, x.take([row]), most_splits) for row in shapes]
     own = np.stack([x.first_stage_layers, x.last_stage_layers], 1)
     options = [np.unique(np.vstack([own[row], pairs[shape]]), axis=0) for row, shape in enumerate(inverse)]
-    origin, chosen = np.repeat(np.arange(len(x)), list(map(len, options))), np.concatenate(options)
+    origin = np.repeat(np.arange(len(x)), list(map(len, options)))
+    chosen = np.concatenate(options)
     return replace(x.take(origin), first_stage_layers=chosen[:, 0], last_stage_layers=chosen[:, 1]), origin
 
 

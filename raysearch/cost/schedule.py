@@ -85,8 +85,11 @@ def _ends(forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int) ->
 
 @lru_cache(maxsize=16)
 def _dependencies(pp: int, vpp: int, micro_batches: int) -> list[tuple[int, int, int]]:
-    """Every pass after all that it waits for: its stage, its index among the chunks' forward and then
-    backward times, and the position from 1 of the pass whose output it needs, or 0."""
+    """Every pass, after all that it waits for.
+
+    Each is its stage, its index among the chunks' forward and then backward times, and the position from 1
+    of the pass whose output it needs, or 0.
+    """
     chunks = pp * vpp
     queues = [order(pp, vpp, micro_batches, stage)[::-1] for stage in range(pp)]
     passes: list[tuple[int, int, int]] = []

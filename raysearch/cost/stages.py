@@ -11,8 +11,7 @@ from raysearch.space.layouts import FULL, Ints, Layouts
 from raysearch.space.stages import chunk_sizes, stage_ends
 
 EMBEDDING, DENSE, EXPERTS, HEAD = range(4)
-"""The language model's blocks. An encoder's follow: patch embedding, full layer, windowed layer,
-projector."""
+"""The language model's blocks. An encoder's follow: patches, full layer, windowed layer, projector."""
 
 
 @dataclass(frozen=True)

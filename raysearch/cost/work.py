@@ -24,8 +24,7 @@ BLOCK_DIMENSIONS = (
 
 
 class Blocks(tuple[Block, ...]):
-    """A stage is some number of each of these: four for each sub-model.
-    The names are the language model's."""
+    """Four for each sub-model, named as the language model's. A stage is some number of each."""
 
     embedding, dense, experts, head = (property(itemgetter(i)) for i in (EMBEDDING, DENSE, EXPERTS, HEAD))
 

@@ -67,8 +67,7 @@ def _job(request: Request, hardware: Hardware, devices: int, stack: Stack, mtp: 
 
 
 def job_to_run(request: Request, hardware: Hardware, devices: int) -> tuple[Job, tuple[str, ...]]:
-    """A job for the user's own program, or else for the built-in trainer,
-    with notes on what that leaves out."""
+    """A job for the user's own program, or else for the built-in trainer, with notes on what that omits."""
     if request.launch:
         return job_to_plan(request, hardware, devices), ()
     model, notes = request.model, []

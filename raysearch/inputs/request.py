@@ -45,8 +45,7 @@ class Request(ImageSettings):
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     """Values for the script's variables."""
     python: str | None = None
-    """The interpreter of the script's trials; by default the script's own if it names one,
-    else raysearch's."""
+    """The interpreter of the script's trials; by default the one that it names, else raysearch's."""
     setup: str | None = None
     """A shell command that comes first in every rank, such as sourcing CANN's set_env.sh."""
     real_data: bool = False

@@ -100,7 +100,8 @@ def _fields(launch: Launch, given: Mapping[str, Any], notes: list[str]) -> dict[
         launch, model, layout = _multimodal(launch, args, world_size)
     else:
         refuse_other_architectures(launch.entry_point, args)
-        model, layout = _text_model(launch, args, given, unsaid, notes), read_layout(args, world_size)
+        model = _text_model(launch, args, given, unsaid, notes)
+        layout = read_layout(args, world_size)
     fields = {
         "launch": launch,
         "unsaid": unsaid,

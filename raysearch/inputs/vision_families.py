@@ -31,7 +31,8 @@ def _vit(v: Config, layers: int, hidden: int, heads: int, ffn: int, size: int, p
 
 
 def _qwen(c: Config, newer: bool) -> dict[str, Any]:
-    text, v = c.section("text_config") if c.fields.get("text_config") else c, c.section("vision_config")
+    text = c.section("text_config") if c.fields.get("text_config") else c
+    v = c.section("vision_config")
     tied = bool(c.fields.get("tie_word_embeddings"))
     model = llama(text, 80, 8192, 64, 8, 29568, 152064, tied=tied) | {"qkv_bias": True}
     hidden = v.number("hidden_size", 3584) if newer else v.number("embed_dim", 1280)
@@ -90,10 +91,8 @@ def _internvl(c: Config) -> dict[str, Any]:
 
 
 def _gemma3(c: Config) -> dict[str, Any]:
-    model, vision = (
-        _language(c, "text_config", "gemma3_text"),
-        _vit(c.section("vision_config"), 12, 768, 12, 3072, 224, 16),
-    )
+    model = _language(c, "text_config", "gemma3_text")
+    vision = _vit(c.section("vision_config"), 12, 768, 12, 3072, 224, 16)
     side = math.isqrt(max(c.number("mm_tokens_per_image", 256), 1))
     merge = vision["image_size"] // max(vision["patch_size"], 1) // side
     vision["projector"] = {"merge": merge, "pooled": True, "norm": True}

@@ -81,8 +81,7 @@ class TrainingProbe(Value):
     fake_rank: int | None = None
     """Run only this rank, under torch's fake process group, which moves no data."""
     program: str | None = None
-    """A digest of the user's training code, its libraries and its other flags;
-    null for the built-in trainer."""
+    """A digest of the user's code, libraries and other flags; null for the built-in trainer."""
 
     @property
     def fake_stage(self) -> int | None:

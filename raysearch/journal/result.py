@@ -60,8 +60,7 @@ class Candidate(Value):
     agreement: Agreement | None = None
     args: tuple[str, ...]
     expected_step_time_s: float | None
-    """What it is ranked by: a whole run's time, or else the latest prediction.
-    Null if it failed or diverged."""
+    """What it is ranked by: a whole run's time, else the latest prediction. Null if it cannot win."""
     tokens_per_s: float | None
     mfu: float | None
     ties_with_best: bool

@@ -1,5 +1,4 @@
-"""A vision encoder on megatron-core's transformer layers: its patch embedding, its attention,
-its projector."""
+"""A vision encoder on megatron-core's transformer layers, with its patch embedding and projector."""
 
 from typing import Any
 
@@ -94,8 +93,7 @@ class Encoder(torch.nn.Module):
             )
 
     def forward(self, x: torch.Tensor) -> Any:
-        """From pixels [patches, tiles, values] or hidden states, to hidden states or tokens [tokens,
-        tiles, width]."""
+        """Takes pixels [patches, tiles, values] if it is first, and gives tokens if it is last."""
         if self.entry:
             x = F.linear(x, self.entry["patches"])
             if "class_token" in self.entry:

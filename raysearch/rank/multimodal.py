@@ -144,7 +144,8 @@ class MultimodalTrainer(Trainer):
     def _received(self, link: _Link, side: int) -> torch.Tensor:
         workload, model, vision = self.workload, self.workload.model, self.workload.model.vision
         assert vision
-        cut, (encoder, language) = self._cut(self.number - (side < 0)), own_layouts(workload, self.layout)
+        cut = self._cut(self.number - (side < 0))
+        (encoder, language) = own_layouts(workload, self.layout)
         own, length, width = (
             (language, workload.seq_length, model.hidden_size)
             if cut > 0

@@ -82,7 +82,8 @@ def _activation(function: Callable[[torch.Tensor], Any], inputs: int) -> Callabl
 
 
 def _rope(make: Tensors, rows: int, heads: int, width: int) -> Forward:
-    x, angles = make.input(rows, 1, heads, width), make.random(rows, 1, 1, width, dtype=torch.float32)
+    x = make.input(rows, 1, heads, width)
+    angles = make.random(rows, 1, 1, width, dtype=torch.float32)
     config = SimpleNamespace(apply_rope_fusion=False, rotary_interleaved=False, multi_latent_attention=False)
     return lambda: apply_rotary_pos_emb(x, angles, config)
 

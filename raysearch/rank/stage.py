@@ -34,8 +34,7 @@ def own_layouts(workload: Workload, layout: Layout) -> tuple[Layout, Layout]:
 
 
 def enter_placement(workload: Workload, layout: Layout) -> None:
-    """Megatron lays one model over the whole world. Apart,
-    every rank makes both sub-models' groups and keeps one's."""
+    """Megatron lays one model over all ranks, so each makes both sub-models' groups and keeps its own."""
     encoder, language = own_layouts(workload, layout)
     if not layout.encoder_pp:
         enter_layout(language)
@@ -68,10 +67,8 @@ class Stage(torch.nn.Module):
         self, device: Device, workload: Workload, layout: Layout, number: int, **settings: Any
     ) -> None:
         super().__init__()
-        model, (language, encoder) = (
-            workload.model,
-            (s[: number + 1] for s in layers_by_stage(workload.model, layout)),
-        )
+        model = workload.model
+        (language, encoder) = (s[: number + 1] for s in layers_by_stage(workload.model, layout))
         assert model.vision
         self.tiles, self.split = model.vision.tiles, layout.sequence_parallel
         in_encoder, in_language = (range(sum(sizes[:-1]), sum(sizes)) for sizes in (encoder, language))

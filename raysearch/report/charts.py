@@ -102,8 +102,7 @@ def stacked(rows: Sequence[tuple[str, Mapping[str, float]]], limit: float = 0) -
 
 
 def gantt(schedule: Schedule) -> dict[str, Any]:
-    """SVG paths in a box 1,000 wide with a unit of height for each stage.
-    Micro-batches alternate in shade."""
+    """SVG paths, 1,000 wide and one unit high for each stage. Micro-batches alternate in shade."""
     total_s = schedule.pipeline_s + schedule.step_end_s
 
     def box(stage: int, start_s: float, end_s: float) -> str:

@@ -1,5 +1,4 @@
-"""What goes back to the owner of a launch script: best.sh, the flags that differ,
-and a checkpoint warning."""
+"""What a script's owner gets back: best.sh, the flags that differ, and a checkpoint warning."""
 
 import json
 import re

@@ -109,10 +109,8 @@ def limits(launch: Launch, framework: Framework, workload: Workload) -> tuple[Li
     if launch.mm_model:
         because = f"dist_train accepts only {DIST_TRAIN_MODEL}"
         accepted = args.has("dist-train") or "internvit" in launch.mm_model.lower()
-        args, apart = (
-            args.with_("num-layers", workload.model.num_layers),
-            Limit(quantity="encoder_pp", most=0, because=because),
-        )
+        args = args.with_("num-layers", workload.model.num_layers)
+        apart = Limit(quantity="encoder_pp", most=0, because=because)
         return (*_of_flags(args, workload), *_of_mindspeed(args, workload), *[apart] * (not accepted))
     found, groups = list(_of_flags(args, workload)), workload.model.kv_heads
     if not able.tp_above_query_groups and read_layout(args).tp <= groups:
@@ -134,7 +132,8 @@ def limits(launch: Launch, framework: Framework, workload: Workload) -> tuple[Li
 def unsuited(args: Arguments, workload: Workload, x: Layout) -> list[str]:
     """The flags that the framework would refuse beside this layout."""
     interleaved, full, etp = x.vpp > 1, x.recompute == "full", x.etp or x.tp
-    sharded, dualpipe = args.has("use-distributed-optimizer"), args.get("schedules-method") == "dualpipev"
+    sharded = args.has("use-distributed-optimizer")
+    dualpipe = args.get("schedules-method") == "dualpipev"
     sequential = args.get("moe-token-dispatcher-type") == "alltoall_seq"
     rounds = workload.micro_batches(x) // x.pp
     both_ways = (

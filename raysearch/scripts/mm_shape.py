@@ -31,11 +31,10 @@ def _transformer(section: Mapping[str, Any]) -> dict[str, Any]:
 
 def model_fields(document: Mapping[str, Any]) -> dict[str, Any]:
     """May raise TypeError where a size is not a number."""
-    text, encoder = _section(document, "text_decoder"), _section(document, "image_encoder", "vision_encoder")
-    projector, kind = (
-        _section(document, "image_encoder", "vision_projector"),
-        str(encoder.get("model_id")).lower(),
-    )
+    text = _section(document, "text_decoder")
+    encoder = _section(document, "image_encoder", "vision_encoder")
+    projector = _section(document, "image_encoder", "vision_projector")
+    kind = str(encoder.get("model_id")).lower()
     others = [name for name in ("audio_encoder", "video_encoder", "text_encoder") if document.get(name)]
     others += [f"a {kind} encoder"] * (kind not in (_QWEN, _INTERN, "clip", "siglip"))
     others += ["a decoder with experts"] * bool(text.get("num_moe_experts") or text.get("num_experts"))
@@ -84,7 +83,8 @@ def model_fields(document: Mapping[str, Any]) -> dict[str, Any]:
 
 def placed(layout: Layout, document: Mapping[str, Any], dist_train: bool) -> Layout:
     """The flags' layout, with what the JSON adds. May raise TypeError, LookupError or ValueError."""
-    text, encoder = _section(document, "text_decoder"), _section(document, "image_encoder", "vision_encoder")
+    text = _section(document, "text_decoder")
+    encoder = _section(document, "image_encoder", "vision_encoder")
     by_block = text.get("recompute_granularity") == "full" and text.get("recompute_method") == "block"
     # Stages with several chunks each are taken as one.
     own, language = (

@@ -82,8 +82,7 @@ def read_layout(args: Arguments, world_size: int | None = None) -> Layout:
 
 
 def as_searched(args: Arguments, world_size: int) -> Layout:
-    """The nearest layout of the search's own kind: without settings that do nothing,
-    and with even middles."""
+    """The nearest layout that the search has: no settings that do nothing, and even middle stages."""
     layout, count = read_layout(args, world_size), len(real_layers(args))
     sizes = chunks(args, layout.pp).sizes
     if len(set(sizes)) > 1 and len(pairs := splits(count, layout.pp, layout.vpp)):

@@ -245,7 +245,8 @@ class _Reader:
         default = None if hidden or not started.program else 1
         program = base_name(started.program[-1]) if started.program else ""
         if program == "msrun":
-            world, per_node = count("worker-num", default=8), count("local-worker-num", default=8)
+            world = count("worker-num", default=8)
+            per_node = count("local-worker-num", default=8)
             per_node = world and per_node and min(world, per_node)
             nodes = world // per_node if world and per_node and world % per_node == 0 else None
         elif "deepspeed" in program:
@@ -253,7 +254,8 @@ class _Reader:
             nodes = count("num-nodes", default=None if listed else 1)
             per_node = count("num-gpus", "num-accelerators", default=None)
         else:
-            nodes, per_node = count("nnodes", default=default), count("nproc-per-node", default=default)
+            nodes = count("nnodes", default=default)
+            per_node = count("nproc-per-node", default=default)
         host, _, port = (text("rdzv-endpoint") or "").partition(":")
         return Launcher(
             program=tuple(base_name(w) if RESERVED.search(w) else w for w in started.program),
@@ -266,7 +268,8 @@ class _Reader:
 
     def _directory(self, command: Command, started: Started) -> Path:
         """Where the script runs its program, or the folder above the script that holds that program."""
-        known, entry = not RESERVED.search(command.directory), self.gaps.plain(started.entry_point)
+        known = not RESERVED.search(command.directory)
+        entry = self.gaps.plain(started.entry_point)
         directory = Path(command.directory) if known else Path.cwd()
         file = entry.replace(".", "/") + ".py" if started.module else entry
         moved = known and directory != Path.cwd()

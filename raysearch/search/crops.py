@@ -139,8 +139,7 @@ def _lone_rank(estimator: Estimator, whole: TrainingProbe) -> TrainingProbe:
 
 
 def _fewer_stages(whole: TrainingProbe, devices: int) -> list[TrainingProbe]:
-    """The fewest replicas that the experts allow, and as many stages of the mean depth as there is
-    room for."""
+    """The fewest replicas that the experts allow, and as many stages of the mean depth as fit."""
     workload, layout = whole.workload, whole.layout
     dp = math.lcm(layout.tp * layout.cp, (layout.etp or layout.tp) * layout.ep) // (layout.tp * layout.cp)
     if workload.model.vision or not 0 < (pp := devices // (layout.tp * layout.cp * dp)) < layout.pp:

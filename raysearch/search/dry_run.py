@@ -33,11 +33,9 @@ def dry_run(request: Request, notes: tuple[str, ...]) -> dict[str, Any]:
     job, left_out = job_to_run(request, hardware, (*request.devices, hardware.devices_per_node)[0])
     per_node = min(job.devices, job.hardware.devices_per_node)
     pool = Pool(hardware.device, min(-(-job.devices // per_node), request.max_nodes or job.devices), per_node)
-    prior, space, trainer = (
-        Estimator(job.hardware, job.workload.dtype),
-        require_space(job),
-        trainer_for(request, job),
-    )
+    prior = Estimator(job.hardware, job.workload.dtype)
+    space = require_space(job)
+    trainer = trainer_for(request, job)
     memory_gib, (baseline, remarks) = job.hardware.memory_gib, own_layout(request, job)
 
     def row(kind: str, probe: Probe, seconds: float) -> dict[str, Any]:

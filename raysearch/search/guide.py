@@ -78,7 +78,8 @@ class Guide:
         X = estimator.features(
             estimator.path(estimator.costs(self.job.workload, Layouts.of(open_layouts))), True
         )
-        log_s, sigma = np.log(estimator.step_time.predict(X)), estimator.step_time.predict_log_std(X)
+        log_s = np.log(estimator.step_time.predict(X))
+        sigma = estimator.step_time.predict_log_std(X)
         times_s = [belief.step_time_s for belief in beliefs if belief.step_time_s]
         bar = np.log(min(times_s, default=np.inf)) - self.job.hardware.run_noise
         # Exploring does not pay in so few runs: a slow one already counts against all that are like it.

@@ -137,7 +137,8 @@ def _collectives(
             )
             rows = _rows(call.forward + call.backward, call.payload_bytes, size, local)
             for _, payload, size, local in np.unique(rows[(rows > 0).all(1)], axis=0):
-                nodes, local = min(int(size // local), pool.nodes), min(int(local), pool.per_node)
+                nodes = min(int(size // local), pool.nodes)
+                local = min(int(local), pool.per_node)
                 if call.kind == "send_recv" and nodes * local < 2:
                     local = min(2, pool.per_node)
                 if nodes * local > 1:

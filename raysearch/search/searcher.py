@@ -13,8 +13,7 @@ from raysearch.search.trainer import Files
 from raysearch.search.trial import METRIC, Order
 
 Finished = Callable[[Order, Measurement | None, Files, bool], None]
-"""Told of each trial: its order, its real run if it had one, the files that it left,
-and whether it crashed."""
+"""Told of each trial: its order, any real run, the files that it left, and whether it crashed."""
 
 
 class ModelGuidedSearcher(Searcher):

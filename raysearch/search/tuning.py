@@ -136,7 +136,8 @@ def search(
     guide: Guide, validate: int, top: int, pool: Pool, device: Ready, trainer: Trainer, ledger: Ledger
 ) -> ModelGuidedSearcher:
     """Really run up to `validate` candidates, earlier runs included, and refine the best `top`."""
-    runs_left, shortlist = max(validate - len(guide.runs), 0), min(top, _MOST_REFINING_TRIALS)
+    runs_left = max(validate - len(guide.runs), 0)
+    shortlist = min(top, _MOST_REFINING_TRIALS)
     with (
         ledger.progress.phase("searching", runs_left + _REFINING_EFFORT * shortlist) as advance,
         _quiet_tune(),

@@ -104,7 +104,8 @@ class _Sieve:
         for name, values in choices.items():
             if len(self.layouts) * len(values) > MAX_ROWS:
                 raise InputError(f"the space needs over {MAX_ROWS:,} rows at once; narrow it with --fix")
-            self.layouts, self.origin = self.layouts.times(**{name: values}), self.origin.repeat(len(values))
+            self.layouts = self.layouts.times(**{name: values})
+            self.origin = self.origin.repeat(len(values))
             self._untried //= len(values)
             self._derive(name, len(values))
             for rule in rules_for(job.workload):

@@ -1,5 +1,4 @@
-"""A layout in the model JSON of MindSpeed-MM, which holds the stages,
-the recompute and dist_train's section."""
+"""A layout in MindSpeed-MM's model JSON: the stages, the recompute and dist_train's section."""
 
 import copy
 from collections.abc import Mapping

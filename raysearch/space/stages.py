@@ -17,7 +17,8 @@ def chunk_sizes(num_layers: int, x: Layouts) -> tuple[Ints, Ints, Ints]:
     """Layers in the first chunk, in each middle one, and in the last."""
     chunks, uneven = x.pp * x.vpp, x.first_stage_layers > 0
     even = num_layers // chunks
-    first, last = np.where(uneven, x.first_stage_layers, even), np.where(uneven, x.last_stage_layers, even)
+    first = np.where(uneven, x.first_stage_layers, even)
+    last = np.where(uneven, x.last_stage_layers, even)
     middle = np.where(chunks > 2, (num_layers - first - last) // np.maximum(chunks - 2, 1), first)
     return first, middle, last
 
@@ -48,7 +49,8 @@ def stage_sizes(model: Model, x: Layouts) -> tuple[Ints, Ints]:
 
 def dealt(layers: int, first: Ints, count: Ints, width: int) -> Ints:
     """Layers dealt evenly to `count` stages from stage `first`. The earlier ones get what is left over."""
-    place, (each, spare) = np.arange(width) - first[:, None], np.divmod(layers, count[:, None])
+    place = np.arange(width) - first[:, None]
+    (each, spare) = np.divmod(layers, count[:, None])
     sizes: Ints = ((place >= 0) & (place < count[:, None])) * (each + (place < spare))
     return sizes
 

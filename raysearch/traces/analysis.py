@@ -29,7 +29,10 @@ def analysed(path: Path) -> Analysis:
 
 def analyse(sources: Sequence[Source], step: int | None, advance: Advance) -> Analysis:
     """A rank that cannot be read is a warning, as long as another can."""
-    ranks, errors, steps, found = list[Rank](), list[InputError](), set[int](), defaultdict(list)
+    ranks = list[Rank]()
+    errors = list[InputError]()
+    steps = set[int]()
+    found = defaultdict(list)
     for index, source in enumerate(sources):
         try:
             trace = read_rank(source, advance)

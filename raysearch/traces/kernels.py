@@ -44,11 +44,9 @@ def _norm(name: str, x: Shape, dtype: str) -> Work | None:
 
 def of_kernel(kernel: Operation) -> Work | None:
     """From a row of Ascend's kernel table."""
-    inputs, outputs, dtypes = (
-        shapes_in(kernel.shapes),
-        shapes_in(kernel.output_shapes),
-        dtypes_in(kernel.dtypes),
-    )
+    inputs = shapes_in(kernel.shapes)
+    outputs = shapes_in(kernel.output_shapes)
+    dtypes = dtypes_in(kernel.dtypes)
     if not (inputs and dtypes and inputs[0] and min(inputs[0])):
         return None
     first, dtype, out = inputs[0], dtypes[0], (*outputs, ())[0]

@@ -36,7 +36,9 @@ def disturbance(analysis: Analysis) -> str | None:
 
 def operators(ranks: Sequence[Rank], dtype: str) -> Iterator[tuple[Probe, Outcome]]:
     """The shapes that take most time. Kernels that only stream memory hold for any type, and get `dtype`."""
-    total_ns, typical_ns, calls = Counter[Work](), defaultdict[Work, float](float), Counter[Work]()
+    total_ns = Counter[Work]()
+    typical_ns = defaultdict[Work, float](float)
+    calls = Counter[Work]()
     for use in (use for rank in ranks for use in rank.operators):
         if (
             use.work
@@ -112,19 +114,15 @@ def stage(rank: Rank, workload: Workload, hardware: Hardware) -> tuple[TrainingP
     if len({work.shape for work in attention}) != 1 or len(attention) != 2 or degrees.get("cp", 1) > 1:
         return "it does not have flash attention kernels of one shape"
     forward, backward = sorted(attention)
-    (micro_batch_size, heads, _, tokens, _, width), layout = (
-        forward.shape,
-        Layout.model_validate(dict(degrees)),
-    )
+    (micro_batch_size, heads, _, tokens, _, width) = forward.shape
+    layout = Layout.model_validate(dict(degrees))
     widths = {n for use in rank.operators if use.work and use.work.op == "linear" for n in use.work.shape[1:]}
     ours = (model.num_attention_heads, model.head_width, workload.seq_length)
     if (heads * layout.tp, width, tokens) != ours or model.hidden_size not in widths:
         return "its shapes are not those of this model and sequence length"
     layers, steps = model.num_layers / layout.pp, len(rank.totals)
-    micro_batches, again = (
-        attention[backward] / steps / layers,
-        (attention[forward] / attention[backward] - 1) * layers,
-    )
+    micro_batches = attention[backward] / steps / layers
+    again = (attention[forward] / attention[backward] - 1) * layers
     layout = layout.replace(
         micro_batch_size=micro_batch_size,
         zero_stage=int(

@@ -18,7 +18,9 @@ class Profile:
     """With a `step`, every table holds only that step's rows."""
 
     def __init__(self, trace: Trace, step: int | None = None) -> None:
-        self.trace, self.texts, self.operations = trace, list(trace.names.texts), list(trace.names.operations)
+        self.trace = trace
+        self.texts = list(trace.names.texts)
+        self.operations = list(trace.names.operations)
         marks = trace.operators[self.named(trace.operators, _STEP.pattern)]
         self._marks = marks[np.argsort(marks["start"])]
         self._numbers = np.array([int(self.texts[n].rpartition("#")[2]) for n in self._marks["name"]], int)

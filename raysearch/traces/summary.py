@@ -104,11 +104,9 @@ def _operators(profile: Profile) -> Iterator[OperatorUse]:
     call_ns = np.bincount(call, kernels["end"] - kernels["start"])
     order = np.argsort(keys[first], kind="stable")
     starts = np.flatnonzero(np.diff(keys[first][order], prepend=keys.min() - 1))
-    total_ns, ends, inputs = (
-        np.add.reduceat(call_ns[order], starts),
-        [*starts[1:], len(order)],
-        list(profile.trace.names.inputs),
-    )
+    total_ns = np.add.reduceat(call_ns[order], starts)
+    ends = [*starts[1:], len(order)]
+    inputs = list(profile.trace.names.inputs)
     for place, group in enumerate(np.argsort(-total_ns, kind="stable")[:_MOST_OPERATORS].tolist()):
         calls = order[starts[group] : ends[group]]
         example = first[calls[0]]
@@ -183,8 +181,7 @@ def _memory(profile: Profile) -> dict[str, float | None]:
 
 
 def with_transfers_estimated(ranks: Sequence[Rank]) -> list[Rank]:
-    """Where waiting is not told from transfer, the fastest like call on any rank is taken to have
-    had none."""
+    """Where waiting is not told from transfer, the fastest like call on any rank counts as transfer."""
     fastest: dict[tuple[object, ...], float] = {}
     for use in (use for rank in ranks for use in rank.collectives):
         fastest[_likeness(use)] = min(use.fastest_ns, fastest.get(_likeness(use), np.inf))

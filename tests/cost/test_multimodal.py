@@ -138,10 +138,8 @@ def test_a_mindspeed_mm_script_gets_a_rewritten_copy_of_its_model(cli, tmp_path,
     (tmp_path / "train.sh").write_text(MM_SCRIPT)
     words = ("--hardware=ascend-910b", "--image-tokens=1024", "--fix=pp=2", "--work-dir=out", "--json")
     result = cli("plan", "train.sh", *words)[1]
-    written, winner = (
-        json.loads((tmp_path / "out" / "model.json").read_text()),
-        result["candidates"][0]["layout"],
-    )
+    written = json.loads((tmp_path / "out" / "model.json").read_text())
+    winner = result["candidates"][0]["layout"]
     assert (
         result["baseline"]["candidate"]["layout"]["language_layers"] == [6, 6]
         and result["split"]["speedup"] > 1.1

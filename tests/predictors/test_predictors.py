@@ -31,6 +31,16 @@ def prior(predictor, X):
     return clone(predictor).fit(X[:0], [])
 
 
+def test_what_two_predictions_share_cancels_in_their_ratio():
+    predictor = StepTimePredictor(((0.25, 0.0), (0.0, 0.25)), sharpness=1, noise=0.02, wiggle=0.1)
+    # The first row again, twice as much of the same work far away, and only the other term.
+    X = np.array([[1.0, 0, 0], [1, 0, 0], [2, 0, 100], [0, 1, 0]])
+    variances = 2 * 0.02**2 + np.array([0, 0, 2 * 0.1**2, 2 * 0.25])
+    margins = prior(predictor, X).predict_log_ratio_margin(X)
+    assert margins == pytest.approx(2.1318 * np.sqrt(variances), rel=1e-4)
+    assert predictor.fit(X, [1, 1, 2, 1]).predict_log_ratio_margin(X)[3] < margins[3] / 4
+
+
 # Each predictor, its rows, and a truth that differs from its prior in its physical constants.
 CASES = {
     "operator": (

@@ -1,5 +1,4 @@
-"""Every call that we make to torch_npu, bound to its signature in the wheel,
-which cannot load without CANN."""
+"""Each of our calls to torch_npu, bound to its signature in the wheel, which needs CANN to load."""
 
 import ast
 import inspect

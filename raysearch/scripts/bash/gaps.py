@@ -1,5 +1,4 @@
-"""Values that are not known. Each is one private-use character,
-so it flows through text as any other does."""
+"""Unknown values. Each is one private-use character, so it flows through text as any other does."""
 
 import re
 from dataclasses import dataclass

@@ -230,10 +230,8 @@ class Shell(Builtins):
             )
             return True
         here = path == Path(self.state.directory, name := self.gaps.plain(name))
-        source, positional = (
-            self.parse(self.contents(path), name if here else str(path), 1),
-            self.state.positional,
-        )
+        source = self.parse(self.contents(path), name if here else str(path), 1)
+        positional = self.state.positional
         self.state.positional = args or positional
         with self.catching("return"):
             self.run_source(source)

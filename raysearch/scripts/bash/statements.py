@@ -70,7 +70,8 @@ class Statements(Flow):
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 return self._loop(node)
             case "function_definition":
-                name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
+                name = node.child_by_field_name("name")
+                body = node.child_by_field_name("body")
                 if name and body:
                     self.state.functions[self.source.of(name)] = self.source, body
                     return True
@@ -193,10 +194,8 @@ class Statements(Flow):
         return self.branch(self.block(children[:then]), lambda: self.block(children[then:end]), otherwise)
 
     def _case(self, node: Node) -> Truth:
-        subject, items = (
-            node.child_by_field_name("value"),
-            [c for c in node.children if c.type == "case_item"],
-        )
+        subject = node.child_by_field_name("value")
+        items = [c for c in node.children if c.type == "case_item"]
         if subject is None or any(child.is_error for child in node.children):
             raise self.error("this case is not bash that raysearch can read")
         self.last_unset = {}
@@ -219,10 +218,8 @@ class Statements(Flow):
         return chosen(0)
 
     def _matches(self, value: str, item: Node, close: int) -> Truth:
-        at, end = (
-            item.start_byte + (self.source.text[item.start_byte] == "("),
-            item.children[close].start_byte,
-        )
+        at = item.start_byte + (self.source.text[item.start_byte] == "(")
+        end = item.children[close].start_byte
         truth: Truth = False
         while at < end:
             bar = self.divide(at, end, "|")

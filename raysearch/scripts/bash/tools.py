@@ -41,11 +41,9 @@ def _sequence(args: Sequence[str]) -> str | None:
         glue, args = (args[0][2:], args[1:]) if args[0] != "-s" else ("".join(args[1:2]), args[2:])
     if not 0 < len(args) < 4 or not all(re.fullmatch(r"-?[0-9]{1,9}", arg) for arg in args) or len(glue) > 9:
         return None
-    first, step, last = (
-        int(args[0]) if len(args) > 1 else 1,
-        int(args[1]) if len(args) > 2 else 1,
-        int(args[-1]),
-    )
+    first = int(args[0]) if len(args) > 1 else 1
+    step = int(args[1]) if len(args) > 2 else 1
+    last = int(args[-1])
     numbers = range(first, last + (1 if step > 0 else -1), step or 1)
     return glue.join(map(str, numbers)) if step and len(numbers) <= MOST_WORDS else None
 

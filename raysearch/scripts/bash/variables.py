@@ -118,7 +118,8 @@ class Variables:
         return str(int(key) + array.next_index) if key[0] == "-" and isinstance(array, Array) else key
 
     def element(self, name: str, subscript: str = "0") -> str | None:
-        value, key = self.lookup(name), subscript if subscript == "0" else self.key(name, subscript)
+        value = self.lookup(name)
+        key = subscript if subscript == "0" else self.key(name, subscript)
         if mark := self.gaps.doubt(key):
             return self.gaps.derived(mark, f"${{{name}[...]}}", flags=True)
         if not isinstance(value, Array):
@@ -143,7 +144,9 @@ class Variables:
                 array = old if isinstance(old, Array) else Array.of([old] if old else [])
                 key = self.key(name, subscript or "0")
                 if mark := self.gaps.doubt(key):
-                    array, key, value = Array({}), "0", self.gaps.derived(mark, f"${{{name}[@]}}", flags=True)
+                    array = Array({})
+                    key = "0"
+                    value = self.gaps.derived(mark, f"${{{name}[@]}}", flags=True)
                 value = Array(array.items | {key: value}, array.associative)
         if isinstance(value, Array):
             self.bounded(" ".join(value.items.values()))

@@ -1,5 +1,7 @@
-"""The device's events in Ascend's trace_view.json. They are told apart by their arguments, since the names
-of their lanes can come later in the file, or be cut off."""
+"""The device's events in Ascend's trace_view.json.
+
+They are told apart by their arguments, since their lanes' names can come later in the file, or be cut off.
+"""
 
 import re
 from collections import defaultdict

@@ -32,12 +32,14 @@ def all_nanoseconds(microseconds: Sequence[Any]) -> Ints:
     """The same for many JSON values, as bytes, quoted or not."""
     text = b",".join([*microseconds, b""]).replace(b'"', b"")
     characters = np.frombuffer(text, np.uint8)
-    ends, points = np.flatnonzero(characters == ord(",")), np.flatnonzero(characters == ord("."))
+    ends = np.flatnonzero(characters == ord(","))
+    points = np.flatnonzero(characters == ord("."))
     if len(ends) == len(microseconds) > 0 and not text.translate(None, _PLAIN):
         owners = np.searchsorted(ends, points)
         point = ends.copy()
         point[owners] = points
-        decimals, digits = np.maximum(ends - point - 1, 0), point - np.concatenate([[0], ends[:-1] + 1])
+        decimals = np.maximum(ends - point - 1, 0)
+        digits = point - np.concatenate([[0], ends[:-1] + 1])
         plain = 0 < digits.min() <= digits.max() <= _MOST_WHOLE_DIGITS and decimals.max() <= 3
         if plain and np.diff(owners).all():
             values = np.fromstring(text.replace(b".", b"")[:-1], np.uint64, sep=",")

@@ -150,7 +150,8 @@ class _Database:
         )
 
     def memory(self) -> Trace:
-        modules, most = dict(self.rows("ENUM_MODULE", "id name")), defaultdict[str, float](float)
+        modules = dict(self.rows("ENUM_MODULE", "id name"))
+        most = defaultdict[str, float](float)
         for module, held in self.rows("NPU_MODULE_MEM", "moduleId totalReserved"):
             name = str(modules.get(module, module))
             most[name] = max(most[name], number(held))
@@ -172,7 +173,8 @@ class _Database:
         return job_in(metadata, self.names).completed_by(Trace(self.names, "npu", device_name, rank))
 
     def profile(self) -> Trace:
-        (kernels, launches), (calls, call_launches, groups) = self.kernels(), self.collectives()
+        (kernels, launches) = self.kernels()
+        (calls, call_launches, groups) = self.collectives()
         kernels = np.concatenate([kernels, as_kernels(calls, self.names)])
         operators, ids = self.operators()
         ties = np.array(list(self.rows("CONNECTION_IDS", "id connectionId")), np.int64).reshape(-1, 2)
@@ -185,10 +187,8 @@ class _Database:
         tie = matches(ties[order, 1], np.array(launches + call_launches, np.int64))
         launchers = operators[owners[order][tie[tie != UNKNOWN]]]
         kernels["launch"] = UNKNOWN
-        kernels["launch"][tie != UNKNOWN], kernels["thread"][tie != UNKNOWN] = (
-            launchers["start"],
-            launchers["thread"],
-        )
+        kernels["launch"][tie != UNKNOWN] = launchers["start"]
+        kernels["thread"][tie != UNKNOWN] = launchers["thread"]
         job = self.job()
         has_types = any(kind is not None for (kind,) in self.rows("PYTORCH_API", "type", "LIMIT 1"))
         events = Trace(

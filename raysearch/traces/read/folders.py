@@ -103,10 +103,8 @@ def _files_under(folder: Path) -> Iterator[Path]:
     count, seen = 0, set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent)
-        deep, count = (
-            len(here.parts) - len(folder.parts) >= MAX_FOLDER_DEPTH,
-            count + len(folders) + len(files),
-        )
+        deep = len(here.parts) - len(folder.parts) >= MAX_FOLDER_DEPTH
+        count = count + len(folders) + len(files)
         if count > MAX_FILES:
             raise LimitError(f"{folder} holds more than the limit of {MAX_FILES:,} files")
         again = here.resolve() in seen

@@ -53,7 +53,9 @@ _MEGATRON_GROUPS = MappingProxyType(
 class KinetoEvents:
     def __init__(self, names: Names) -> None:
         self.names = names
-        self._kernels, self._launches, self._memory = Growing(KERNEL), Growing(_LAUNCH), Growing(_MEMORY)
+        self._kernels = Growing(KERNEL)
+        self._launches = Growing(_LAUNCH)
+        self._memory = Growing(_MEMORY)
         self._operations: dict[str, tuple[int, int]] = {}
         self._calls: list[Collective] = []
         """One for each communication kernel, in their order."""
@@ -169,7 +171,8 @@ class KinetoEvents:
         groups = {key: Group("", size=size) for key, size in self._sizes.items()}
         for each in _objects(job.get("pg_config")):
             listed = each["ranks"] if isinstance(each.get("ranks"), list) else []
-            ranks, name = tuple(whole(member) or 0 for member in listed), str(each.get("pg_desc", ""))
+            ranks = tuple(whole(member) or 0 for member in listed)
+            name = str(each.get("pg_desc", ""))
             name = _MEGATRON_GROUPS.get(name, name.replace("undefined", ""))
             groups[str(each.get("pg_name"))] = Group(name, ranks, whole(each.get("pg_size")))
         if len({group.size for group in groups.values()}) == 1 and "" not in groups:

@@ -40,12 +40,15 @@ def job_in(metadata: Mapping[str, Any], names: Names) -> Trace:
     degrees = {name: size for key, name in _DEGREES.items() if (size := whole(arguments.get(key)))}
     if arguments.get("sequence_parallel") is True:
         degrees["sequence_parallel"] = 1
-    rank, world_size, stage = whole(arguments.get("rank")), whole(arguments.get("world_size")), None
+    rank = whole(arguments.get("rank"))
+    world_size = whole(arguments.get("world_size"))
+    stage = None
     if rank is not None and world_size and "pp" in degrees:
         stage = rank * degrees["pp"] // world_size
     groups = {}
     for key, value in _object(metadata.get("parallel_group_info")).items():
-        name, listed = str(_object(value).get("group_name", "")), _object(value).get("global_ranks")
+        name = str(_object(value).get("group_name", ""))
+        listed = _object(value).get("global_ranks")
         ranks = tuple(whole(member) or 0 for member in listed) if isinstance(listed, list) else ()
         groups[group_id(key)] = Group(name, ranks, len(ranks) or None)
         if name == "pp":
@@ -121,10 +124,8 @@ def read_links(path: Path, names: Names, advance: Advance) -> Trace:
 
 def groups_on(links: Sequence[Link]) -> dict[str, Group]:
     """The sizes of the groups that stay inside a node, where every member talks to every other."""
-    members, crossing = (
-        defaultdict[str, set[int]](set),
-        {link.group for link in links if link.transport in NETWORK_LINKS},
-    )
+    members = defaultdict[str, set[int]](set)
+    crossing = {link.group for link in links if link.transport in NETWORK_LINKS}
     for link in links:
         if link.kind != "send_recv" and link.group not in crossing:
             members[link.group] |= {link.source, link.target}

@@ -27,7 +27,9 @@ _GC = re.compile(r"(Python )?GC")
 
 class _Timeline:
     def __init__(self, names: Names) -> None:
-        self.names, self.ascend, self.kineto = names, AscendEvents(names), KinetoEvents(names)
+        self.names = names
+        self.ascend = AscendEvents(names)
+        self.kineto = KinetoEvents(names)
         self.host: dict[str, Growing] = defaultdict(lambda: Growing(HOST))
         self.samples: dict[str, Growing] = defaultdict(lambda: Growing(SAMPLE))
         self.flows: dict[tuple[bool, str], Growing] = defaultdict(lambda: Growing(_FLOW_END))

@@ -122,7 +122,8 @@ def frequency_drop(profile: Profile) -> Finding | None:
         return None
     samples = samples[np.argsort(samples["time"])]
     mhz = samples["value"][np.maximum(np.searchsorted(samples["time"], kernels["start"], "right") - 1, 0)]
-    mean, most = np.average(mhz, weights=kernels["end"] - kernels["start"]), samples["value"].max()
+    mean = np.average(mhz, weights=kernels["end"] - kernels["start"])
+    most = samples["value"].max()
     if mean >= 0.95 * most:
         return None
     return Finding(
