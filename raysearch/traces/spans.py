@@ -39,6 +39,12 @@ class Union:
         return covered
 
 
+def covered_ns(*tables: Table) -> float:
+    """For how long at least one of their rows is running."""
+    spans = Union.of(*tables)
+    return float((spans.end - spans.start).sum())
+
+
 class Nest:
     """Some of a table's calls, which on each thread lie inside one another. Answers are rows of the table."""
 

@@ -8,7 +8,7 @@ import numpy as np
 from raysearch.traces.events import COMPUTE, UNKNOWN, Table
 from raysearch.traces.profile import Profile
 from raysearch.traces.rules.finding import NOTICEABLE, Finding, ms
-from raysearch.traces.spans import Nest, Union
+from raysearch.traces.spans import Nest, covered_ns
 
 # One letter for each operator. Views and casts are passed over, and anything else breaks a sequence.
 _LETTERS = MappingProxyType(
@@ -56,18 +56,13 @@ def _launched_in(profile: Profile, calls: Table) -> Table:
     return np.asarray(kernels[inside != UNKNOWN])
 
 
-def _time(*tables: Table) -> float:
-    spans = Union.of(*tables)
-    return float((spans.end - spans.start).sum())
-
-
 def sync_batch_norm(profile: Profile) -> Finding | None:
     calls = profile.calls(profile.trace.operators, "SyncBatchNorm")
     if len(calls) < 20:
         return None
     return Finding(
         "sync_batch_norm",
-        _time(calls, _launched_in(profile, calls)),
+        covered_ns(calls, _launched_in(profile, calls)),
         f"SyncBatchNorm runs {len(calls):,} times, each with a collective of its own",
         "Use plain BatchNorm or GroupNorm if the training allows it",
     )
@@ -82,7 +77,7 @@ def unfused_optimizer(profile: Profile) -> Finding | None:
         return None
     return Finding(
         "unfused_optimizer",
-        _time(kernels) / 2 + profile.idle_during(steps),
+        covered_ns(kernels) / 2 + profile.idle_during(steps),
         f"{profile.texts[steps['name'][0]]} launches {len(kernels) // len(steps):,} kernels in a step",
         "Use a fused optimizer: torch_npu.optim.NpuFused*, or fused=True",
     )
@@ -143,7 +138,7 @@ def ai_cpu_fallback(profile: Profile) -> Finding | None:
     names = ", ".join(sorted({each.type or each.name for each in operations})[:5])
     return Finding(
         "ai_cpu_fallback",
-        _time(kernels),
-        f"{len(kernels):,} kernel(s) fell back to the AI CPU, for {ms(_time(kernels))}: {names}",
+        covered_ns(kernels),
+        f"{len(kernels):,} kernel(s) fell back to the AI CPU, for {ms(covered_ns(kernels))}: {names}",
         "Give them a type that the AI Core has, such as int32 or fp32, or use another operator",
     )

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from raysearch.traces.events import UNKNOWN, Table
+from raysearch.traces.events import UNKNOWN
 from raysearch.traces.profile import Profile
 from raysearch.traces.rules.finding import MS, NOTICEABLE, Finding, ms
-from raysearch.traces.spans import Union
+from raysearch.traces.spans import Union, covered_ns
 
 _COMPILES = r"(\w+@)?(aclopCompile|cuModuleLoad|cuLibraryLoad|nvrtcCompile)"
 _SYNCHRONIZES = r"(\w+@)?(aclrtSynchronizeStream|cudaStreamSynchronize)"
@@ -17,16 +17,11 @@ _ALLOCATES = (
 _LOADS = r"(?i).*dataloader"
 
 
-def _lasting(calls: Table) -> float:
-    spans = Union.of(calls)
-    return float((spans.end - spans.start).sum())
-
-
 def _runtime(profile: Profile, pattern: str) -> tuple[int, float]:
     """How many such calls there are, and their time. Without a timeline the profiler's summary tells."""
     if len(profile.trace.runtime):
         calls = profile.calls(profile.trace.runtime, pattern)
-        return len(calls), _lasting(calls)
+        return len(calls), covered_ns(calls)
     found = [totals for name, totals in profile.call_totals.items() if re.match(pattern, name)]
     return sum(count for count, _ in found), sum(time for _, time in found)
 
@@ -34,7 +29,7 @@ def _runtime(profile: Profile, pattern: str) -> tuple[int, float]:
 def operator_compilation(profile: Profile) -> Finding | None:
     count, time = _runtime(profile, _COMPILES)
     dynamo = profile.calls(profile.trace.operators, r".*\(dynamo_timed\)")
-    count, time = count + len(dynamo), time + _lasting(dynamo)
+    count, time = count + len(dynamo), time + covered_ns(dynamo)
     if count < 20 and time < 10 * MS:
         return None
     remedy = (
@@ -85,7 +80,7 @@ def slow_data_loader(profile: Profile) -> Finding | None:
     return Finding(
         "slow_data_loader",
         idle,
-        f"the data loader takes {ms(_lasting(calls))}, and the device is idle for {ms(idle)} of that",
+        f"the data loader takes {ms(covered_ns(calls))}, and the device is idle for {ms(idle)} of that",
         "Raise num_workers, set pin_memory, and keep the data on a local disk",
     )
 
@@ -94,8 +89,8 @@ def garbage_collection(profile: Profile) -> Finding | None:
     trace, remedy = profile.trace, "Collect by hand between steps: Megatron's --manual-gc, or gc.freeze()"
     seen = profile.during(trace.collections)
     if len(seen := seen[seen["end"] - seen["start"] >= MS]):
-        evidence = f"{len(seen):,} garbage collection(s) take {ms(_lasting(seen))}"
-        return Finding("garbage_collection", _lasting(seen), evidence, remedy)
+        evidence = f"{len(seen):,} garbage collection(s) take {ms(covered_ns(seen))}"
+        return Finding("garbage_collection", covered_ns(seen), evidence, remedy)
     start, end = profile.gaps
     start, end = start[end - start > 200 * MS], end[end - start > 200 * MS]
     explained = Union.of(trace.runtime, profile.calls(trace.operators, _LOADS)).within(start, end)
