@@ -123,7 +123,8 @@ def _profile(
     if about.device != hardware.device or _is_other_device(about.device_name, hardware):
         return [], [f"it was profiled on {about.device_name or about.device}, not on {hardware.name}"]
     dtype = workload.dtype if workload else default_dtype(hardware.device)
-    found = [*learning.operators(analysis.ranks, dtype), *learning.collectives(analysis.ranks, hardware)]
+    found = list(learning.operators(analysis.ranks, dtype, bool(workload and workload.model.vision)))
+    found += learning.collectives(analysis.ranks, hardware)
     reasons, stages = [], {}
     for rank in (rank for rank in analysis.ranks if rank.operators) if workload else ():
         assert workload

@@ -56,7 +56,9 @@ class Tracer:
         return outcome, []
 
     def _timings(self, crop: TrainingProbe, analysis: Analysis) -> list[tuple[Probe, Outcome]]:
-        found = list(learning.operators(analysis.ranks, crop.workload.dtype))
+        found = list(
+            learning.operators(analysis.ranks, crop.workload.dtype, bool(crop.workload.model.vision))
+        )
         # A profile gives a collective's time without waiting, and with gloo the waiting is most of its cost.
         if self._hardware.device != "cpu" and crop.fake_rank is None:
             as_run = self._hardware.replace(devices_per_node=crop.devices_per_node)

@@ -34,8 +34,14 @@ def disturbance(analysis: Analysis) -> str | None:
     )
 
 
-def operators(ranks: Sequence[Rank], dtype: str) -> Iterator[tuple[Probe, Outcome]]:
-    """The shapes that take most time. Kernels that only stream memory hold for any type, and get `dtype`."""
+def operators(
+    ranks: Sequence[Rank], dtype: str, has_encoder: bool = False
+) -> Iterator[tuple[Probe, Outcome]]:
+    """The shapes that take most time. Kernels that only stream memory hold for any type, and get `dtype`.
+
+    No profile tells an encoder's attention from the causal kind, which is half the work, so with an encoder
+    neither is used.
+    """
     total_ns = Counter[Work]()
     typical_ns = defaultdict[Work, float](float)
     calls = Counter[Work]()
@@ -50,7 +56,7 @@ def operators(ranks: Sequence[Rank], dtype: str) -> Iterator[tuple[Probe, Outcom
             calls[work] += use.calls
     seconds, taken = {work: typical_ns[work] / calls[work] / 1e9 for work in calls}, Counter[str]()
     for work, _ in total_ns.most_common():
-        if work.backward or taken[work.op] == _SHAPES_PER_KIND:
+        if work.backward or taken[work.op] == _SHAPES_PER_KIND or (has_encoder and work.op == "attention"):
             continue
         taken[work.op] += 1
         parts = [work._replace(backward=True)]

@@ -11,7 +11,7 @@ from raysearch.job import Layout
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import TrainingProbe
 from raysearch.search.tracer import Tracer
-from tests.models import LLAMA, workload
+from tests.models import LLAMA, QWEN_VL, workload
 from tests.traces.made import EPOCH_US, Ascend, steady
 
 TOTALS = {
@@ -167,11 +167,15 @@ def test_a_profiler_that_fails_costs_no_crop_and_is_left_off():
     assert outcomes == [("traced crop", []), ("crop", [])] and len(said) == 1
 
 
-def test_a_crop_on_an_npu_also_teaches_its_collectives(data):
+def test_a_crop_on_an_npu_teaches_its_collectives_and_only_attention_that_is_surely_causal(data):
     folder = data / "profiles" / "ascend" / "qwen3_pp2_dp2" / "rank_0_ascend_pt"
     files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-    _, timings = Tracer(PRESETS["ascend-910b"], print).undisturbed(CROP, lambda _: ("ran", files))
-    assert {probe.kind for probe, _ in timings} == {"operator", "collective"}
+    tracer = Tracer(PRESETS["ascend-910b"], print)
+    text, vision = (
+        {probe.op for probe, _ in tracer.undisturbed(crop, lambda _: ("ran", files))[1]}
+        for crop in (CROP, CROP.replace(workload=workload(QWEN_VL, 32, 2)))
+    )
+    assert text >= {"linear", "reduce_scatter"} and text - vision == {"attention"}
 
 
 @pytest.mark.parametrize(
