@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 import warnings
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ os.environ |= {
     "TORCHDYNAMO_DISABLE": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# A shell starts background jobs with Ctrl-C ignored, which every process under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
