@@ -4,6 +4,7 @@
 
 The cluster must hold the whole job. Each round runs all the layouts in a new random order on ranks that
 stay warm, for the least number of steps, which is the cheapest way to measure them all.
+The least of many noisy times is too low, so the pick then meets the fastest few again, in a play-off.
 """
 
 import argparse
@@ -27,6 +28,9 @@ from raysearch.journal.records import Outcome, TrainingProbe, TrainingReport
 from raysearch.journal.result import Result
 from raysearch.journal.store import JOURNAL_NAME, read_journal
 from raysearch.space.legal import Space
+
+PLAY_OFF_RIVALS = 5
+PLAY_OFF_ROUNDS = 7
 
 
 def tune(job_file: Path, work_dir: Path) -> tuple[Result, float]:
@@ -73,6 +77,15 @@ def figure(outcome: Outcome, name: str) -> float:
     return getattr(outcome, name, np.inf)
 
 
+def play_off(job: Job, pick: Layout, rivals: list[Layout]) -> str:
+    layouts = list(dict.fromkeys([pick, *rivals]))
+    outcomes, _ = measure(job, layouts, PLAY_OFF_ROUNDS)
+    logs = np.log([[figure(outcome, "step_time_s") for outcome in row] for row in outcomes])
+    # Each time is taken against its own round, which the machine's drift moves as a whole.
+    relative = np.exp(np.median(logs - np.median(logs, 0), 1))
+    return f"{relative[0] / relative.min() - 1:.1%} slower than {layouts[int(relative.argmin())]}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -111,7 +124,8 @@ def main() -> None:
         np.abs(a[ran] / b[ran] - 1) for a, b in ((guess_s, true_s), (guess_gib, true_gib))
     )
     baselines = [np.abs(np.median(true[ran]) / true[ran] - 1).mean() for true in (true_s, true_gib)]
-    best = int(np.where(fits, true_s, np.inf).argmin())
+    fastest = [i for i in true_s.argsort() if fits[i]][:PLAY_OFF_RIVALS]
+    best = fastest[0]
     noise = np.sqrt(np.log(times_s[ran]).var(1, ddof=1).mean())
     report = {
         "device": f"{job.devices} x {probes[0].setup.device_name}, {probes[0].setup.software}",
@@ -125,6 +139,7 @@ def main() -> None:
         "called too large but fitting": (~said_to_fit & fits).sum(),
         "pick": f"{pick}, {true_s[layouts.index(pick)] / true_s[best] - 1:.1%} slower than the best",
         "best": layouts[best],
+        "pick in the play-off": play_off(job, pick, [layouts[i] for i in fastest]),
         "tuning / measuring all": f"{tuning_s / ends_s[-1]:.2f} ({tuning_s:.0f} s / {ends_s[-1]:.0f} s)",
         "tuning / one round": f"{tuning_s / ends_s[0]:.2f}",
     }
