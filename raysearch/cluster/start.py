@@ -15,6 +15,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
+from ray._raylet import AuthenticationTokenLoader
 
 from raysearch.cluster.keeper import SCRATCH_VARIABLE, Keeper
 from raysearch.errors import ClusterError
@@ -93,6 +94,8 @@ def ray_session() -> Iterator[str]:
             home = tempfile.mkdtemp(prefix="raysearch-")
             # Some of Ray's processes outlive a driver that is killed.
             keeper = stack.enter_context(closing(Keeper(home)))
+            # Last of all: a Ray that is still running aborts when it finds no token.
+            stack.callback(_forget_token)
             stack.callback(keeper.end_all)
             stack.callback(ray.shutdown)
             _start_embedded(Path(home))
@@ -108,12 +111,18 @@ def _join(address: str) -> None:
         raise ClusterError(f"cannot join the Ray cluster at {address}: {error}") from error
 
 
+def _forget_token() -> None:
+    """Ray keeps the first token that it reads, and would offer it to every later cluster of this process."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
 def _start_embedded(home: Path) -> None:
     # Ray read the variable for this when it was imported.
     ray_constants.ENABLE_RAY_CLUSTER = False
     # Without SPT_NOENV, a worker's new title overwrites the environment by which the keeper knows it.
     marks = {SCRATCH_VARIABLE: str(home), "SPT_NOENV": "1"}
     with environment({**loopback_variables(home), **marks, "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+        _forget_token()
         ray.init(
             "local",
             include_dashboard=False,
