@@ -123,6 +123,8 @@ def main() -> None:
     time_error, memory_error = (
         np.abs(a[ran] / b[ran] - 1) for a, b in ((guess_s, true_s), (guess_gib, true_gib))
     )
+    ratios = guess_s[ran] / true_s[ran]
+    common = np.median(ratios)
     baselines = [np.abs(np.median(true[ran]) / true[ran] - 1).mean() for true in (true_s, true_gib)]
     fastest = [i for i in true_s.argsort() if fits[i]][:PLAY_OFF_RIVALS]
     best = fastest[0]
@@ -132,6 +134,7 @@ def main() -> None:
         "legal layouts": f"{len(legal)}, of which {fits[: len(legal)].sum()} fit; {arguments.rounds} rounds",
         "repeat noise": f"{noise:.1%} (standard deviation of one layout between rounds)",
         "step time error": f"mean {time_error.mean():.1%}, worst {time_error.max():.1%}",
+        "without the common factor": f"{np.abs(ratios / common - 1).mean():.1%} (the factor: {common:.2f})",
         "inside the 90% interval": f"{((low_s <= true_s) & (true_s <= high_s))[ran].mean():.0%}",
         "peak memory error": f"mean {memory_error.mean():.2%}, worst {memory_error.max():.2%}",
         "the median for every layout": f"time {baselines[0]:.1%}, memory {baselines[1]:.1%}",
