@@ -65,8 +65,13 @@ def _of_flags(args: Arguments, workload: Workload) -> Iterator[Limit]:
     for flag in filter(args.has, () if own.tp_overlap else _EXCLUDE_TP_OVERLAP):
         yield _without("tp_overlap", f"--{flag}", 0)
     window = args.number("sliding-window", default=workload.seq_length) < workload.seq_length
-    if own.cp == 1 and (window or args.has("window-size") or args.get("position-embedding-type") == "alibi"):
-        yield _without("cp", "a sliding window or ALiBi")
+    if window or args.has("window-size") or args.get("position-embedding-type") == "alibi":
+        # Each works with only some kinds of context parallelism, so only the script's own is trusted.
+        if own.cp == 1:
+            yield _without("cp", "a sliding window or ALiBi")
+        for method in ("ring", "ulysses"):
+            if own.cp_method not in (None, method):
+                yield _without(method, "a sliding window or ALiBi", 0)
     if args.has("reset-attention-mask", "variable-seq-lengths", "no-pad-to-seq-lengths"):
         yield from _pinned(own, "a mask or a length that varies with the data", "cp", "cp_method")
     if not experts:

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from raysearch.job import Job
 from raysearch.job.limit import Limit
-from raysearch.space.layouts import Layouts
+from raysearch.space.layouts import RING, ULYSSES, Layouts
 
 # Each with the last dimension that it reads, in the order in which `Space` chooses them.
 _DERIVED: Mapping[str, tuple[str, Callable[[Job, Layouts], object]]] = MappingProxyType(
     {
         "tp_ep": ("ep", lambda job, x: x.tp * x.ep),
+        "ring": ("cp_method", lambda job, x: x.cp_method == RING),
+        "ulysses": ("cp_method", lambda job, x: x.cp_method == ULYSSES),
         "unsharded_replicas": ("zero_stage", lambda job, x: np.where(x.zero_stage, 1, x.dp * x.cp)),
         "uneven_interleaving": ("vpp", lambda job, x: (x.vpp > 1) & (x.first_stage_layers > 0)),
         "samples_at_once": ("micro_batch_size", lambda job, x: x.dp * x.micro_batch_size),

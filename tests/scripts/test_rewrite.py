@@ -90,6 +90,24 @@ def test_flags_that_stay_limit_the_search():
     assert all(16 % (x.dp * x.micro_batch_size) == 0 for x in layouts)
 
 
+@pytest.mark.parametrize(
+    ("flags", "methods"),
+    [
+        ("--context-parallel-size 2", {"ring", "ulysses"}),
+        ("--window-size 128,0", set()),
+        ("--window-size 128,0 --context-parallel-size 2 --cp-comm-type a2a", {"ulysses"}),
+        (
+            "--position-embedding-type alibi --use-flash-attn --context-parallel-size 2 "
+            "--context-parallel-algo megatron_cp_algo",
+            {"ring"},
+        ),
+    ],
+)
+def test_a_window_or_alibi_keeps_the_scripts_kind_of_context_parallelism(flags, methods):
+    _, job = job_of(f"--num-layers 2 {flags}")
+    assert {x.cp_method for x in Space(job).layouts()} == {None, *methods}
+
+
 def test_a_trial_saves_loads_converts_and_reports_nothing():
     harmful = (
         "--save a --save-interval 9 --load a --pretrained-checkpoint a --enable-hf2mg-convert "
