@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from raysearch.cluster.keeper import SCRATCH_VARIABLE, Keeper
 from raysearch.errors import ClusterError
