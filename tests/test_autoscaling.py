@@ -99,8 +99,11 @@ def test_the_job_resumes_outlives_a_node_and_leaves_its_results(head):
     work_dir = user.folder / "raysearch-out" / "tiny"
     assert f"Results go to {work_dir}" in log and "--tensor-model-parallel-size" in log
     measured = json.loads((work_dir / "result.json").read_text())["candidates"][0]["measured"]
-    # This provider does not replace a node while one is asked for, so the trial goes on with one fewer.
-    assert (measured["status"], measured["crop"]["devices"]) == ("ok", 1) and "has brought up 1" in log
+    # The autoscaler replaces the dead node only if it happens to look while nothing asks for one.
+    # Then the trial runs whole. Otherwise the wait ends, and the trial goes on with one node fewer.
+    assert measured and measured["status"] == "ok", log
+    cropped_to = measured["crop"] and measured["crop"]["devices"]
+    assert cropped_to == (1 if "has brought up 1" in log else None), log
     settled = [m.probe for m in user.journal() if m.settled and not m.traced_in]
     assert len(set(settled)) == len(settled) and any(getattr(probe, "nodes", 1) == 2 for probe in settled)
     assert "node_lost" in {getattr(m.outcome, "fault", None) for m in user.journal()}
