@@ -8,11 +8,12 @@ from raysearch.cost.layer_costs import LayerCosts
 from raysearch.cost.stages import Stages
 from raysearch.cost.timing import Described, Timing
 from raysearch.job import Workload
-from raysearch.job.layouts import Floats, Ints, Layouts, columns_read
+from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Num, columns_read
 from raysearch.job.stages import SPLIT
 from raysearch.job.submodels import submodels
 from raysearch.workload.boundaries import boundaries
 from raysearch.workload.description import describe
+from raysearch.workload.features import LAYER_COUNTS
 from raysearch.workload.footprint import Footprint
 from raysearch.workload.layers.vocabulary import vocab_rows
 from raysearch.workload.optimizer import STEP_END, step_end
@@ -32,22 +33,37 @@ class Costs:
         self.micro_batches: Ints = workload.micro_batches(layouts)
         self.description = describe(workload)
         self.layers = LayerCosts(timing, self.description, layouts, devices_per_node)
-        self.stages = Stages(self.description, layouts, all_stages)
+        self.layer_counts = [
+            each
+            for each in LAYER_COUNTS
+            if layouts.may_have(each.of)
+            and (layouts.may_have(each.name) or (layouts.recompute == FULL).any())
+        ]
+        """Those whose saver some layers go without."""
+        self.stages = Stages(self.description, layouts, all_stages, self.layer_counts)
         self.counts = self.stages.contents.layers
         """Of each kind of layer, shape (kinds, columns, layouts)."""
         language = submodels(workload)[0]
         (entry,), (head,) = (self.description.of(language, role) for role in ("entry", "head"))
         self.has_embedding, self.has_loss = self.counts[entry], self.counts[head]
+        self._entry = entry
+
+    @cached_property
+    def exempt_layers(self) -> list[LayerCosts]:
+        """For each of `layer_counts`, the layers that go without its saver."""
+        return [self.layers.capped(each.of, each.otherwise) for each in self.layer_counts]
+
+    @cached_property
+    def trains_embedding(self) -> bool:
+        return not self.layers.footprints.frozen_parameters[self._entry].any()
 
     @cached_property
     def footprints(self) -> Footprint:
         """Each field has shape (kinds of layer, layouts)."""
         return Footprint._make(table.take(self.layers.row, 1) for table in self.layers.footprints)
 
-    def per_stage(self, per_layer: Floats, only_trained: bool = False) -> Floats:
+    def per_stage(self, per_layer: Floats) -> Floats:
         """A field of `footprints`, summed over each stage."""
-        if only_trained:
-            per_layer = per_layer * [[kind.trained] for kind in self.description.kinds]
         total: Floats = np.einsum("kcn,kn->cn", self.counts, per_layer)
         return total
 
@@ -59,21 +75,31 @@ class Costs:
     @cached_property
     def parameters(self) -> tuple[Floats, Floats]:
         """On one rank: all but the routed experts', and the routed experts'."""
-        return self._parameters(only_trained=False)
+        dense = self.per_stage(self.footprints.parameters) + self._embedding_copies
+        return dense, self.per_stage(self.footprints.expert_parameters)
 
     @cached_property
     def trained_parameters(self) -> tuple[Floats, Floats]:
-        return self._parameters(only_trained=True) if self.workload.model.frozen else self.parameters
+        if not self.has_frozen_parameters:
+            return self.parameters
+        (dense, experts), sizes = self.parameters, self.footprints
+        frozen = self.per_stage(sizes.frozen_parameters) + self._embedding_copies * (
+            not self.trains_embedding
+        )
+        return dense - frozen, experts - self.per_stage(sizes.frozen_expert_parameters)
 
-    def _parameters(self, only_trained: bool) -> tuple[Floats, Floats]:
-        model, dense = self.workload.model, self.per_stage(self.footprints.parameters, only_trained)
-        if not (only_trained and "language" in model.frozen):
-            # A tied embedding is held only once, and multi-token prediction needs one on the last stage.
-            if model.tied_embeddings:
-                dense -= self.has_loss * self.has_embedding * self.embedding_parameters
-            elif model.mtp_layers:
-                dense += self.has_loss * (1 - self.has_embedding) * self.embedding_parameters
-        return dense, self.per_stage(self.footprints.expert_parameters, only_trained)
+    @property
+    def has_frozen_parameters(self) -> bool:
+        sizes = self.layers.footprints
+        return bool(sizes.frozen_parameters.any() or sizes.frozen_expert_parameters.any())
+
+    @property
+    def _embedding_copies(self) -> Num:
+        """A tied embedding is held only once, and multi-token prediction needs one on the last stage."""
+        model = self.workload.model
+        if model.tied_embeddings:
+            return -self.has_loss * self.has_embedding * self.embedding_parameters
+        return self.has_loss * (1 - self.has_embedding) * self.embedding_parameters if model.mtp_layers else 0
 
     @cached_property
     def boundaries(self) -> tuple[list[Described], Ints]:
@@ -94,7 +120,7 @@ class Costs:
         workload, model, index = self.workload, self.workload.model, self.stages.index
         names = columns_read(lambda x: step_end(workload, x, 1, 1, 1))
         rows, row = self.layouts.distinct(*names, "vpp", *SPLIT, "encoder_pp", "encoder_tp", "encoder_dp")
-        shares = (model.tied_embeddings or model.mtp_layers > 0) and "language" not in model.frozen
+        shares = (model.tied_embeddings or model.mtp_layers > 0) and self.trains_embedding
         shared = (self.has_embedding != self.has_loss) * shares * self.embedding_parameters
         x = self.layouts.take(np.tile(rows, len(index)))
         if model.vision:

@@ -8,7 +8,16 @@ from predictors.base import p_norm
 from raysearch.cost.costs import Costs
 from raysearch.cost.layer_costs import add_terms
 from raysearch.cost.stages import Contents, chunk_contents
-from raysearch.cost.terms import CONTENTION, HOST, OPTIMIZER, STEP_HOST, TERMS, link_terms
+from raysearch.cost.terms import (
+    CONTENTION,
+    HOST,
+    OPTIMIZER,
+    OPTIMIZER_SWAP,
+    STEP_HOST,
+    SWAP,
+    TERMS,
+    link_terms,
+)
 from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job import Hardware
 from raysearch.job.layouts import Floats, Ints, Num
@@ -44,6 +53,10 @@ class CriticalPath:
     def __init__(self, costs: Costs, weights: Floats) -> None:
         self.costs, self.weights = costs, weights
         self._layer_s = costs.layers.weighted_seconds(sides(weights)).take(costs.layers.row, -1)
+        self._exempt_s = [
+            layers.weighted_seconds(sides(weights)).take(layers.row, -1) - self._layer_s
+            for layers in costs.exempt_layers
+        ]
         self._boundary_s = (sides(weights) @ costs.boundary_seconds).take(costs.boundaries[1], -1)
         times = self._times(costs.stages.contents, slice(None))
         self._device_s, self._host_s = times.sum(0)
@@ -58,12 +71,14 @@ class CriticalPath:
         times: Floats = np.einsum("kpsn,kcn->pscn", layer_s, contents.layers)
         times += np.einsum("kpsn,kpcn->pscn", self._boundary_s[..., rows], contents.crossings)
         times[BACKWARD] += np.einsum("ksn,kcn->scn", layer_s[:, FORWARD], contents.recomputed)
+        for change_s, exempt in zip(self._exempt_s, contents.exempt, strict=True):
+            times += np.einsum("kpsn,kcn->pscn", change_s[..., rows], exempt)
         return times
 
     def chunk_times(self, rows: Ints) -> Floats:
         """For layouts with the same stages and vpp, in the model's order: shape (passes, chunks, rows)."""
         x = self.costs.layouts.take(rows)
-        times = self._times(chunk_contents(self.costs.description, x), rows)
+        times = self._times(chunk_contents(self.costs.description, x, self.costs.layer_counts), rows)
         by_stage = times.reshape(2, 2, x.vpp[0], x.stages[0], len(x))
         device_s, host_s = by_stage.sum((0, 2))
         # Chunks keep their proportions, and each stage's total is the slower of its device's and its host's.
@@ -103,12 +118,16 @@ class CriticalPath:
 
     def pipeline_terms(self, visits: Floats, only_recompute: bool = False) -> Floats:
         """The terms of `visits` micro-batches through each stage, shape (terms, layouts)."""
-        c, (layers, recomputed, crossings) = self.costs, self.costs.stages.contents
+        c, (layers, recomputed, crossings, exempt) = self.costs, self.costs.stages.contents
         once, again = (np.einsum("kcn,cn->kn", counts, visits) for counts in (layers, recomputed))
         once *= not only_recompute
-        terms = c.layers.seconds(np.stack([once + again, once], 1))
-        for table, calls in zip(c.boundary_seconds, () if only_recompute else crossings, strict=False):
-            add_terms(terms, table, c.boundaries[1], np.einsum("pcn,cn->pn", calls, visits))
+        calls, terms = np.stack([once + again, once], 1), np.zeros((len(TERMS), len(c.layouts)))
+        for others, counts in zip(c.exempt_layers, () if only_recompute else exempt, strict=False):
+            own = np.einsum("kcn,cn->kn", counts, visits)[:, None].repeat(2, 1)
+            calls, terms = calls - own, terms + others.seconds(own)
+        terms += c.layers.seconds(calls)
+        for table, crossed in zip(c.boundary_seconds, () if only_recompute else crossings, strict=False):
+            add_terms(terms, table, c.boundaries[1], np.einsum("pcn,cn->pn", crossed, visits))
         return terms
 
     def step_end_terms(self, column: int | None = None) -> Floats:
@@ -142,6 +161,7 @@ class CriticalPath:
         stage = np.tensordot(self.weights, update, 1).argmax(0)[row] if column is None else column
         links = slice(link_terms("tp").start, CONTENTION)
         terms[OPTIMIZER] = on(stage, update[: links.start].sum(0), row)
+        terms[OPTIMIZER_SWAP] = on(stage, update[SWAP], row)
         # Its small collectives, whatever their group, count as data parallelism's.
         terms[dp] += on(stage, update[dp] + update[links].reshape(-1, *update[dp].shape).sum(0), row)
         # Unfused, the optimizer visits each tensor with several kernels.
@@ -158,5 +178,5 @@ class CriticalPath:
         visits = np.zeros_like(self.stage_s)
         visits[column] = self.costs.micro_batches
         terms = self.pipeline_terms(visits) + self.step_end_terms(column)
-        terms[link_terms("tp").start : HOST] = terms[link_terms("dp")] = 0
+        terms[link_terms("tp").start : SWAP] = terms[link_terms("dp")] = 0
         return terms

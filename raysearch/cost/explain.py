@@ -6,7 +6,16 @@ import numpy as np
 
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.memory import memory_parts, state_bytes
-from raysearch.cost.terms import CONTENTION, HOST, LOSS, OPTIMIZER, STEP_HOST, link_terms
+from raysearch.cost.terms import (
+    CONTENTION,
+    HOST,
+    LOSS,
+    OPTIMIZER,
+    OPTIMIZER_SWAP,
+    STEP_HOST,
+    SWAP,
+    link_terms,
+)
 from raysearch.job import Layout, Workload
 from raysearch.job.layouts import Layouts
 from raysearch.journal.result import Explained
@@ -61,6 +70,8 @@ def seconds_by_uses(estimator: Estimator, workload: Workload, layout: Layout) ->
         ("optimizer",): end[OPTIMIZER],
         ("host",): host_s + end[STEP_HOST],
     }
+    if swap_s := (steady - recompute)[SWAP] + end[OPTIMIZER_SWAP]:
+        seconds["swap",] = swap_s
     # Runs of the job itself say how long it takes, and not why.
     as_run = estimator.estimates(costs)[0].step_time_s / corrected.sum()
     return {name: max(float(value * as_run), 0) for name, value in seconds.items()}

@@ -1,5 +1,6 @@
 """The time and the memory of one layer of each kind, for one micro-batch."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
 
@@ -20,6 +21,10 @@ class LayerCosts:
     Each sublayer is described and timed once for each combination of the few dimensions that it reads.
     """
 
+    _like: "LayerCosts | None"
+    _changed: Sequence[int]
+    """The sublayers that differ from those of `_like`."""
+
     def __init__(
         self,
         timing: Timing,
@@ -35,14 +40,28 @@ class LayerCosts:
         x = self.layouts.with_(devices=self.layouts.world_size)
         views = {submodel: submodel.layouts(x) for submodel in submodels(description.workload)}
         self.sublayers, self._rows, self._variants = list[Described](), list[Ints](), list[int]()
+        self._own, self._like, self._changed = list[Layouts](), None, range(len(description.sublayers))
         for sublayer in description.sublayers:
             rows, row = views[sublayer.submodel].distinct(*sublayer.dimensions, "devices")
             own = views[sublayer.submodel].take(rows)
             for name, values in (least_over or {}).items():
                 own = own.times(**{name: values}) if name in sublayer.dimensions else own
             self.sublayers.append(Described(sublayer.block(own), own.column("devices")))
+            self._own.append(own)
             self._rows.append(row)
             self._variants.append(len(own) // len(rows))
+
+    def capped(self, name: str, most: int) -> "LayerCosts":
+        """With the same rows, and at most this value of a dimension."""
+        other, sublayers = copy.copy(self), self._description.sublayers
+        for cached in ("footprints", "_sublayer_footprints", "_sublayer_seconds"):
+            vars(other).pop(cached, None)
+        other._like, other.sublayers = self, list(self.sublayers)
+        other._changed = [n for n, sublayer in enumerate(sublayers) if name in sublayer.dimensions]
+        for n in other._changed:
+            own = self._own[n].with_(**{name: np.minimum(self._own[n].column(name), most)})
+            other.sublayers[n] = Described(sublayers[n].block(own), own.column("devices"))
+        return other
 
     def _by_row(self, sublayer: int, table: Floats) -> Floats:
         variants = self._variants[sublayer]
@@ -50,30 +69,37 @@ class LayerCosts:
         return least.take(self._rows[sublayer], -1)
 
     @cached_property
+    def _sublayer_footprints(self) -> dict[int, Footprint]:
+        found = dict(self._like._sublayer_footprints) if self._like else {}
+        for n in self._changed:
+            block, devices = self.sublayers[n]
+            table = np.array(np.broadcast_arrays(*footprint(block), devices)[:-1], float)
+            found[n] = Footprint._make(self._by_row(n, table))
+        return found
+
+    @cached_property
     def footprints(self) -> Footprint:
         """Each field has shape (kinds of layer, rows)."""
-        own = [
-            Footprint._make(
-                self._by_row(n, np.array(np.broadcast_arrays(*footprint(block), devices)[:-1], float))
-            )
-            for n, (block, devices) in enumerate(self.sublayers)
-        ]
+        own = self._sublayer_footprints
         layers = [
             reduce(Footprint.then, (own[n] for n in kind.sublayers)) for kind in self._description.kinds
         ]
         return Footprint._make(map(np.array, zip(*layers, strict=True)))
 
     @cached_property
-    def _sublayer_seconds(self) -> list[Floats]:
-        tables = self._timing.of(self.sublayers, self._devices_per_node)
-        for sublayer, table in zip(self._description.sublayers, tables, strict=True):
-            if isinstance(sublayer.describe, Loss) and not self._description.workload.model.mtp_layers:
+    def _sublayer_seconds(self) -> dict[int, Floats]:
+        found = dict(self._like._sublayer_seconds) if self._like else {}
+        tables = self._timing.of([self.sublayers[n] for n in self._changed], self._devices_per_node)
+        has_mtp = self._description.workload.model.mtp_layers
+        for n, table in zip(self._changed, tables, strict=True):
+            if isinstance(self._description.sublayers[n].describe, Loss) and not has_mtp:
                 table[:, LOSS], table[:, :LOSS] = table[:, :LOSS].sum(1), 0
-        return tables
+            found[n] = table
+        return found
 
     def weighted_seconds(self, weights: Floats) -> Floats:
         """Sums of the terms, shape (kinds of layer, passes, sums, rows). `weights` is (sums, terms)."""
-        own = [self._by_row(n, weights @ table) for n, table in enumerate(self._sublayer_seconds)]
+        own = [self._by_row(n, weights @ table) for n, table in self._sublayer_seconds.items()]
         return np.array([sum(own[n] for n in kind.sublayers) for kind in self._description.kinds])
 
     def seconds(self, calls: Floats) -> Floats:

@@ -8,7 +8,6 @@ import numpy as np
 
 from raysearch.cost.costs import Costs
 from raysearch.cost.timing import FORWARD
-from raysearch.job import DTYPE_BYTES
 from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import chunk_sizes
 from raysearch.job.submodels import SubModel, submodels
@@ -29,6 +28,7 @@ class _State(NamedTuple):
     """The bytes of each tensor of `parameter_state`."""
     persistent: Floats
     update: Floats
+    on_host: Floats
 
 
 def _state(c: Costs) -> _State:
@@ -36,21 +36,31 @@ def _state(c: Costs) -> _State:
     replicas = x.dp * x.cp
     if c.workload.model.vision:
         replicas = np.where(c.stages.index < x.encoder_pp, x.encoder_dp, replicas)
-    kinds = zip(
-        c.trained_parameters,
-        [replicas, x.expert_dp] if c.workload.model.experts else [replicas],
-        strict=False,
+    copies = [replicas, x.expert_dp] if c.workload.model.experts else [replicas]
+    counts: dict[bool, Num] = {True: c.trained_parameters}
+    if c.has_frozen_parameters:
+        counts[False] = np.subtract(c.parameters, c.trained_parameters)
+    for trained, of_each_kind in counts.items():
+        for count, own in zip(of_each_kind, copies, strict=False):
+            for tensor in parameter_state(c.workload, x, own, trained).tensors:
+                size = count * tensor.bytes
+                by_name[tensor.name] += size * (tensor.lifetime != "on host")
+                by_lifetime[tensor.lifetime] += size
+    return _State(by_name, by_lifetime["persistent"], by_lifetime["update"], by_lifetime["on host"])
+
+
+def host_bytes(c: Costs) -> Floats:
+    """What one rank keeps in its host's memory, shape (columns, layouts)."""
+    x, contents = c.layouts, c.stages.contents
+    saved = np.einsum("kcn,kn->cn", contents.layers - contents.recomputed, c.footprints.host_bytes)
+    return np.asarray(_state(c).on_host + saved * _chunks_in_flight(c) / x.vpp)
+
+
+def _chunks_in_flight(c: Costs) -> Num:
+    x = c.layouts
+    return by_schedule(
+        x, lambda schedule: schedule.in_flight(x.stages, x.vpp, c.micro_batches, c.stages.index)
     )
-    for count, copies in kinds:
-        for tensor in parameter_state(c.workload, x, copies).tensors:
-            size = count * tensor.bytes
-            by_name[tensor.name] += size
-            by_lifetime[tensor.lifetime] += size
-    if c.workload.model.frozen:
-        frozen = (np.add(*c.parameters) - np.add(*c.trained_parameters)) * DTYPE_BYTES[c.workload.dtype]
-        by_name["weights"] += frozen
-        by_lifetime["persistent"] += frozen
-    return _State(by_name, by_lifetime["persistent"], by_lifetime["update"])
 
 
 def state_bytes(c: Costs) -> dict[str, Floats]:
@@ -82,9 +92,7 @@ def resident_bytes(c: Costs) -> Floats:
 def memory_parts(c: Costs) -> Floats:
     """Bytes, shape (parts, columns, layouts), in the order of `MemoryRegressor.PARTS`."""
     x, workload, state, present = c.layouts, c.workload, _state(c), np.minimum(c.counts, 1)
-    chunks = by_schedule(
-        x, lambda schedule: schedule.in_flight(x.stages, x.vpp, c.micro_batches, c.stages.index)
-    )
+    chunks = _chunks_in_flight(c)
     language, *encoders = (_backward_pass(c, submodel, chunks, present) for submodel in submodels(workload))
     moments = list(language)
     for encoder in encoders:
@@ -108,6 +116,9 @@ def memory_parts(c: Costs) -> Floats:
         # gloo's reduce-scatter works on a copy of the whole gradient buffer.
         update = np.maximum(update, x.zero_stage * np.maximum(*c.trained_parameters) * workload.grad_bytes)
 
+    if c.layers.footprints.staging_bytes.any():
+        staged = (present * c.footprints.staging_bytes[:, None]).max(0)
+        moments = [each._replace(temporaries=each.temporaries + staged) for each in moments]
     fullest = moments[0]
     for moment in (*moments[1:], _Moment(0, 0, update - transfers)):
         higher = moment.activations + moment.temporaries > fullest.activations + fullest.temporaries
@@ -135,6 +146,13 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     layers, recomputed = sum(count[k] for k in body), sum(redone[k] for k in body)
     in_layers = sum((count[k] - redone[k]) * saved[k] for k in body) + recomputed * hidden
     routed = sum((count[k] - redone[k]) * sizes.routed_bytes[k] for k in body)
+    for others, exempt in zip(c.exempt_layers, c.stages.contents.exempt, strict=True):
+        more, more_routed = (
+            (getattr(others.footprints, name) - getattr(c.layers.footprints, name)).take(others.row, 1)
+            for name in ("saved_bytes", "routed_bytes")
+        )
+        in_layers = in_layers + sum((exempt[k] - redone[k]) * more[k] for k in body)
+        routed = routed + sum((exempt[k] - redone[k]) * more_routed[k] for k in body)
     if c.workload.model.vision:
         first = middle = last = layers
     else:
@@ -159,7 +177,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         layer_saved = layer_saved + present[k] * (saved[k] - layer_saved)
     remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + hidden)
     tied: Num = 0
-    if submodel.model.tied_embeddings and submodel.mode == "trained":
+    if submodel.model.tied_embeddings and c.trains_embedding:
         # Autograd holds the output layer's gradient until the embedding's is ready, and then adds them.
         tied = count[entry] * count[head] * (c.embedding_parameters * b.element_bytes)
     left = 1 - np.minimum(first, in_flight) / np.maximum(in_flight, 1)

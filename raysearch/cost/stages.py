@@ -1,5 +1,6 @@
 """How many of each kind of layer the pipeline's chunks and stages hold."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from raysearch.job.layouts import FULL, Floats, Ints, Layouts
 from raysearch.job.stages import SPLIT, chunk_ends
 from raysearch.workload.boundaries import HANDOVER, IN_ENCODER, IN_LANGUAGE
 from raysearch.workload.description import Description
+from raysearch.workload.feature import LayerCount
 
 _DIMENSIONS = ("encoder_pp", "pp", "vpp", *SPLIT, "recompute", "recompute_num_layers", "encoder_recompute")
 
@@ -22,9 +24,11 @@ class Contents(NamedTuple):
     """How many of those keep only their input, and run their forward pass again."""
     crossings: Floats
     """How often each pass pays for each kind of boundary. The first two axes are (boundaries, passes)."""
+    exempt: Floats
+    """For each of some layer counts, the layers that go without its saver. The second axis is kinds."""
 
 
-def chunk_contents(description: Description, x: Layouts) -> Contents:
+def chunk_contents(description: Description, x: Layouts, counts: Sequence[LayerCount] = ()) -> Contents:
     """In the model's order. The chunks that a layout lacks are empty."""
     model, before = description.workload.model, description.before
     end = chunk_ends(model, x).T
@@ -34,7 +38,7 @@ def chunk_contents(description: Description, x: Layouts) -> Contents:
     asked = np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
     first = np.clip(seam, start, end)
     last = np.minimum(first + asked * (x.recompute == FULL), end)
-    recomputed = np.zeros_like(layers)
+    recomputed, exempt = np.zeros_like(layers), np.zeros((len(counts), *layers.shape))
     chunk, chunks = np.arange(len(end))[:, None], x.stages * x.vpp
     for n, kind in enumerate(description.kinds):
         if kind.role != "body" and not model.vision:
@@ -45,13 +49,17 @@ def chunk_contents(description: Description, x: Layouts) -> Contents:
             recomputed[n] = (
                 layers[n] * x.encoder_recompute if in_encoder else before[n, last] - before[n, first]
             )
+            for row, count in zip(exempt, (x.column(each.name) for each in counts), strict=True):
+                covered_to = np.where(count > 0, np.minimum(last + count, end), end)
+                row[n] = recomputed[n] + before[n, end] - before[n, covered_to]
 
     # The forward pass pays for the boundary after its chunk, and the backward pass for that before it.
     # The first and the last chunk have only one, and wait at it in both passes.
     cuts = np.stack([np.where(chunk == chunks - 1, start, end), np.where(chunk == 0, end, start)])
     boundary = np.select([cuts < seam, cuts == seam], [IN_ENCODER, HANDOVER], IN_LANGUAGE)
     kinds = np.arange(3 if model.vision else 1).reshape(-1, 1, 1, 1)
-    return Contents(layers, recomputed, (boundary == kinds) * ((chunk < chunks) & (chunks > 1)).astype(float))
+    crossings = (boundary == kinds) * ((chunk < chunks) & (chunks > 1)).astype(float)
+    return Contents(layers, recomputed, crossings, exempt)
 
 
 class Stages:
@@ -60,11 +68,17 @@ class Stages:
     The first stage of a run stands for it, since none of the others holds more or ends later.
     """
 
-    def __init__(self, description: Description, x: Layouts, all_stages: bool = False) -> None:
+    def __init__(
+        self,
+        description: Description,
+        x: Layouts,
+        all_stages: bool = False,
+        counts: Sequence[LayerCount] = (),
+    ) -> None:
         """`all_stages` gives every stage a column of its own."""
-        rows, self._row = x.distinct(*_DIMENSIONS)
+        rows, self._row = x.distinct(*_DIMENSIONS, *(each.name for each in counts))
         x = x.take(rows)
-        chunks, each = chunk_contents(description, x), np.arange(len(x))
+        chunks, each = chunk_contents(description, x, counts), np.arange(len(x))
         stage = np.arange(x.stages.max(initial=1))[:, None]
         # Chunk j lies on stage j mod pp.
         cell = (np.arange(chunks.layers.shape[1])[:, None] % x.stages * len(x) + each).ravel()
@@ -78,9 +92,11 @@ class Stages:
             np.minimum(starts, x.stages - 1),
             np.diff(starts, axis=0, append=[x.stages]),
         )
-        self._layers, self._recomputed, self._crossings = np.split(
-            held[:, self._index, each], [len(chunks.layers), 2 * len(chunks.layers)]
-        )
+        shapes = [table.shape[:-2] for table in chunks]
+        parts = np.split(held[:, self._index, each], np.cumsum([np.prod(shape) for shape in shapes])[:-1])
+        self._contents = [
+            p.reshape(*shape, *self._index.shape) for p, shape in zip(parts, shapes, strict=True)
+        ]
 
     @cached_property
     def index(self) -> Ints:
@@ -94,5 +110,4 @@ class Stages:
 
     @cached_property
     def contents(self) -> Contents:
-        crossings = self._crossings.reshape(-1, 2, *self._crossings.shape[1:])
-        return Contents(*(table.take(self._row, -1) for table in (self._layers, self._recomputed, crossings)))
+        return Contents._make(table.take(self._row, -1) for table in self._contents)

@@ -10,12 +10,14 @@ TERMS = (
     *("matmul", "attention", "memory", "kernel", "loss"),
     *(f"{purpose} {part}" for purpose in ("tp", "cp", "ep", "pp") for part in _LINK_PARTS),
     "contention",
+    "swap",
     "host",
     *(f"dp {part}" for part in _LINK_PARTS),
-    *("optimizer", "step host"),
+    *("optimizer", "optimizer swap", "step host"),
 )
 MATMUL, ATTENTION, MEMORY, KERNEL, LOSS = range(5)
 CONTENTION, HOST, OPTIMIZER, STEP_HOST = map(TERMS.index, ("contention", "host", "optimizer", "step host"))
+SWAP, OPTIMIZER_SWAP = map(TERMS.index, ("swap", "optimizer swap"))
 
 
 def link_terms(purpose: str) -> slice:
@@ -42,6 +44,7 @@ def prior_covariance(probed: set[str]) -> Floats:
         (("host", "step host"), 0.45),
         (("step host",), 0.7),
         (("contention",), 0.6),
+        (("swap", "optimizer swap"), 0.5),
     ]
     for part, cause, from_preset in (
         ("latency", "node", 0.8),

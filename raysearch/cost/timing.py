@@ -10,7 +10,7 @@ import numpy as np
 from predictors.communication import CommunicationTimeRegressor
 from predictors.operators import OperatorTimeRegressor
 from raysearch.cost.links import members_by_tier
-from raysearch.cost.terms import ATTENTION, CONTENTION, HOST, KERNEL, MATMUL, MEMORY, TERMS, link_terms
+from raysearch.cost.terms import ATTENTION, CONTENTION, HOST, KERNEL, MATMUL, MEMORY, SWAP, TERMS, link_terms
 from raysearch.job import DTYPE_BYTES, Hardware
 from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.journal.records import (
@@ -20,12 +20,14 @@ from raysearch.journal.records import (
     OperatorProbe,
     OperatorTiming,
 )
-from raysearch.workload.block import Block, Collective, Operator
+from raysearch.workload.block import Block, Collective, HostWork, Operator
 from raysearch.workload.operators import KINDS
 
 FORWARD, BACKWARD = range(2)
 _COLLECTIVES = CommunicationTimeRegressor.KINDS
 _LAUNCHES_PER_COLLECTIVE = 3
+# A copy engine takes no cores, but the streams wait for each other's events. Assumed.
+_HIDDEN_COPY_COST = 0.1
 
 
 class Described(NamedTuple):
@@ -142,13 +144,25 @@ class Timing:
         for table, (block, world_size) in zip(tables, blocks, strict=True):
             for operator in block.operators:
                 by_kind[operator.kind, operator.precision].append((table, operator))
+            for work in (work for module in block for work in module.host_work):
+                self._add_host_work(table, work)
             calls += [(table, call, world_size) for call in block.collectives]
         for (kind, precision), operators in by_kind.items():
             self._add_operators(kind, precision, operators)
-        self._add_collectives(calls, devices_per_node)
+        if calls:
+            self._add_collectives(calls, devices_per_node)
         for table in tables:
             table[:, HOST] *= self.hardware.launch_us * 1e-6
         return tables
+
+    def _add_host_work(self, table: Floats, work: HostWork) -> None:
+        hardware = self.hardware
+        gb_per_s = hardware.host_link_gb_per_s if work.through == "link" else hardware.host_memory_gb_per_s
+        total_s = work.bytes / (1e9 * gb_per_s)
+        window_s = work.overlap_flops / (hardware.peak_flops("bf16") * hardware.compute_efficiency)
+        seconds = total_s - np.minimum(total_s, window_s) * (1 - _HIDDEN_COPY_COST)
+        table[FORWARD, SWAP] += seconds * work.calls.forward
+        table[BACKWARD, SWAP] += seconds * work.calls.backward
 
     def _add_operators(self, name: str, precision: str, entries: Sequence[tuple[Floats, Operator]]) -> None:
         kind, widths = KINDS[name], [table.shape[-1] for table, _ in entries]

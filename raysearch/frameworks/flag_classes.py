@@ -167,7 +167,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 
 def class_of(flag: str) -> FlagClass | None:
     """None for a flag that neither framework has. A modelled flag may have values that are not."""
-    spelled = (name for feature in FEATURES for name in feature.spelling.values())
+    spelled = (name for feature in FEATURES for name in (*feature.spelling.values(), *feature.also_reads))
     if flag in (*" ".join(MODELLED.values()).split(), *spelled, *REFUSED_FLAGS):
         return "modelled"
     partial = (name for feature in FEATURES for name in feature.not_modelled_with)

@@ -28,6 +28,7 @@ def _shown(args: Arguments, flag: str) -> str:
 def _ignored(args: Arguments, framework: Framework | None) -> Iterator[Ignored]:
     """`framework` is None where the flags are not a whole script's. What a `Feature` declares is modelled."""
     modelled = {flag for each in FEATURES if not each.in_parallel_config for flag in each.spelling.values()}
+    modelled |= {flag for each in FEATURES for flag in each.also_reads}
     for each in UNMODELLED:
         flags = [_shown(args, flag) for flag in switched_on(args, each.switches) if flag not in modelled]
         if framework == each.framework:

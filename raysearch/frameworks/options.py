@@ -18,9 +18,7 @@ def dtype_of(args: Arguments) -> Dtype:
 
 def _kept_features(args: Arguments) -> tuple[str, ...]:
     modelled = (each for each in KEPT_FEATURES if not args.has(*each.not_modelled_with))
-    return feature_words(
-        {each.name: int(each.read(args, Layout())) for each in modelled if args.has(*each.spelling.values())}
-    )
+    return feature_words({each.name: each.read(args, Layout()) for each in modelled})
 
 
 def _grad_dtype(args: Arguments) -> str | None:

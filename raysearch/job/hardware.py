@@ -40,6 +40,12 @@ class Hardware(Value):
     """One device's share of its node's network bandwidth, one way."""
     tiers: tuple[Tier, ...] = Field((), max_length=4)
     """Groups of nodes with faster links than the network's, such as a rack or a superpod."""
+    host_memory_gib: Positive = 1536
+    """Of a node. Its devices share it for what they swap out."""
+    host_link_gb_per_s: Positive = 20
+    """What one device copies to its host, or back, while all of a node's are doing so."""
+    host_memory_gb_per_s: Positive = 15
+    """One device's share of what its host's cores read and write, when they update parameters."""
     full_mesh: bool = False
     """Whether devices in a node are wired in pairs, so that a smaller group gets less bandwidth."""
     cores: Size = 1

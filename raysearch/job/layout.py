@@ -22,22 +22,25 @@ DEGREES = ("dp", "tp", "pp", "cp", "ep", "encoder_pp", "encoder_tp", "encoder_dp
 PASSES = (*DEGREES, "vpp", "micro_batch_size")
 """Layouts that agree in these also run the same passes. They differ in switches, recompute and the split."""
 
+_SORTED = AfterValidator(lambda words: tuple(sorted(words)))
 FeatureWords = Annotated[
-    tuple[Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]+(=[0-9]{1,9})?$")], ...],
-    AfterValidator(lambda words: tuple(sorted(words))),
+    tuple[Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]+(=[\w.+-]{1,200})?$")], ...], _SORTED
 ]
-"""Features that are on, as `reuse-fp32-param`, or as `name=4` where one takes a number."""
+"""Features that are on, as `packed`, or as `name=value` where one takes a number or a word."""
+_CodedWords = Annotated[
+    tuple[Annotated[str, StringConstraints(pattern=r"^[a-z0-9-]+(=[0-9]{1,9})?$")], ...], _SORTED
+]
 
 
-def feature_settings(words: Iterable[str]) -> dict[str, int]:
-    """By each feature's name."""
-    pairs = (word.partition("=") for word in words)
-    return {name.replace("-", "_"): int(number or 1) for name, _, number in pairs}
+def feature_settings(words: Iterable[str]) -> dict[str, Any]:
+    """By each feature's name: a whole number, or else text."""
+    values = {name.replace("-", "_"): value or "1" for name, _, value in (w.partition("=") for w in words)}
+    return {name: int(value) if value.isdecimal() else value for name, value in values.items()}
 
 
-def feature_words(settings: Mapping[str, int]) -> tuple[str, ...]:
-    names = {name.replace("_", "-"): number for name, number in settings.items() if number}
-    return tuple(name if number == 1 else f"{name}={number}" for name, number in names.items())
+def feature_words(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    names = {name.replace("_", "-"): value for name, value in settings.items() if value}
+    return tuple(name if value == 1 else f"{name}={value}" for name, value in names.items())
 
 
 def _split_text(value: object) -> object:
@@ -99,7 +102,7 @@ class Layout(Value):
     language_layers: LayersByStage = ()
     """The language model's on the same stages."""
 
-    features: FeatureWords = ()
+    features: _CodedWords = ()
     """The searched features that have no field above."""
 
     # What only some jobs need is left out of the others' JSON.

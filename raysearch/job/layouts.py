@@ -64,6 +64,10 @@ class Layouts:
             return np.zeros((self.count, 0), np.int64)
         return np.full(self.count, coded(name, _DEFAULTS.get(name)))
 
+    def may_have(self, name: str) -> bool:
+        """Whether any has this feature. While `columns_read` watches, any may."""
+        return self._reads is not None or (name in self.columns and bool(self.columns[name].any()))
+
     def __getattr__(self, name: str) -> Ints:
         if name not in _DEFAULTS:
             raise AttributeError(name)

@@ -11,7 +11,7 @@ from raysearch.space.encoder import (
     EncoderStages,
     EncoderTensorParallel,
 )
-from raysearch.workload.features import FEATURES
+from raysearch.workload.features import FEATURES, LAYER_COUNTS, SAVERS
 
 _IN_ORDER: tuple[Dimension, ...] = (
     EncoderStages(),
@@ -33,5 +33,7 @@ DIMENSIONS = MappingProxyType(
     {each.name: each for each in sorted(_IN_ORDER, key=lambda each: not each.in_parallel_config)}
 )
 """By name, in the order in which they are chosen."""
+CHOSEN_TO_FIT = frozenset(each.name for each in (*SAVERS, *LAYER_COUNTS))
+"""They are no part of the space. `search.savers` chooses them for each layout."""
 KEPT_FEATURES = tuple(feature for feature in FEATURES if not feature.searched)
 """Modelled, and left as the user set them."""

@@ -12,7 +12,7 @@ from raysearch.job.dimension import Rule
 from raysearch.job.layouts import Ints, Layouts, columns_read
 from raysearch.job.stages import SPLIT
 from raysearch.journal.result import Refused
-from raysearch.space.dimensions import DIMENSIONS
+from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS
 from raysearch.space.encoder import placements
 from raysearch.space.limits import limit_rules, with_allowed_splits
 from raysearch.space.rules import rules_for
@@ -50,16 +50,21 @@ class Space:
     """A large job has tens of millions of layouts, so they are kept as parallel configs times details.
 
     The details are the micro-batch size and all that is chosen after it. Layouts that differ only in their
-    split of the layers, or in how many they recompute, count as one: `search.shortlist` chooses those.
+    split of the layers, in how many they recompute or in their savers count as one: `search.shortlist`
+    chooses those.
     """
 
     def __init__(self, job: Job) -> None:
         self.job, self.refusals = job, list[Refused]()
-        choices = {name: job.fix.get(name, each.values(job)) for name, each in DIMENSIONS.items()}
+        listed = (each for each in DIMENSIONS.values() if each.name not in CHOSEN_TO_FIT)
+        choices = {each.name: job.fix.get(each.name, each.values(job)) for each in listed}
         self.details = {name: v for name, v in choices.items() if not DIMENSIONS[name].in_parallel_config}
         """The values that each may take."""
         rules = [*_rules_of_the_job(job), *rules_for(job.workload), *limit_rules(job)]
         reads = {rule: set(columns_read(partial(rule.broken, job.workload))) for rule in rules}
+        self.saver_rules = {rule: names for rule, names in reads.items() if names & CHOSEN_TO_FIT}
+        """With the columns that each reads."""
+        reads = {rule: names for rule, names in reads.items() if rule not in self.saver_rules}
         # The split of the layers is chosen with vpp.
         reads = {rule: names | {"vpp"} if names & set(SPLIT) else names for rule, names in reads.items()}
         of_details = {rule: names for rule, names in reads.items() if names & set(self.details)}

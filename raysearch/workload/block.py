@@ -14,14 +14,27 @@ from raysearch.job.layouts import Num
 from raysearch.journal.records import CollectiveKind
 
 Precision = Dtype | Literal["byte"]
-Lifetime = Literal["saved", "temporary", "forward only", "buffer", "placeholder", "persistent", "update"]
+Lifetime = Literal[
+    "saved",
+    "temporary",
+    "forward only",
+    "buffer",
+    "staging",
+    "placeholder",
+    "persistent",
+    "update",
+    "on host",
+]
 """saved: from the forward pass to the backward.
 temporary: only while its module runs, most often in the backward pass, which has freed all that follows.
 forward only: the most that is alive in a forward pass that saves nothing.
 buffer: kept for good and shared by all layers, so that only the largest counts.
+staging: held for the layers that are running, as gathered weights or prefetched tensors are. A stage has one
+layer's, however many layers and micro-batches it has.
 placeholder: kept for good by fused kernels, and shared by the layers of one kind.
 persistent: weights, gradients and the optimizer's state.
 update: from the optimizer's step until the next step begins.
+on host: as saved, or in a parameter's state as persistent, but in the host's memory.
 """
 
 
@@ -90,6 +103,16 @@ class Collective:
     """The matrix work that runs while it does, and can hide it."""
 
 
+@dataclass
+class HostWork:
+    """Bytes that cross the host link, or that the host's cores read and write."""
+
+    through: Literal["link", "memory"]
+    bytes: Num
+    calls: Calls
+    overlap_flops: Num = 0
+
+
 class Parameter(NamedTuple):
     elements: Num
     """Of each."""
@@ -110,12 +133,13 @@ class Module:
     """Its sizes, where a feature needs them."""
     operators: list[Operator] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
+    host_work: list[HostWork] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
 
     @property
-    def work(self) -> list[Operator | Collective]:
-        return [*self.operators, *self.collectives]
+    def work(self) -> list[Operator | Collective | HostWork]:
+        return [*self.operators, *self.collectives, *self.host_work]
 
 
 class Block(list[Module]):

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from raysearch.job import DTYPE_BYTES, Workload
+from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Layouts, Num
 from raysearch.journal.records import CollectiveKind
 from raysearch.workload.block import (
@@ -12,6 +13,7 @@ from raysearch.workload.block import (
     Calls,
     Collective,
     Group,
+    HostWork,
     Lifetime,
     Module,
     Operator,
@@ -32,6 +34,8 @@ class Builder:
         """`x` comes from `SubModel.layouts`."""
         self.block, self.workload, self.x, self.trained = Block(), workload, x, trained
         self.model, self.options, self.npu = workload.model, workload.stack, workload.stack.npu_kernels
+        self.kept = feature_settings(self.options.features)
+        """The settings of the features that are not searched, by name."""
         self.element_bytes = DTYPE_BYTES[workload.dtype]
         self.tp, self.sp, self.tp_group = x.tp, x.sequence_parallel, Group("tp", x.tp, 1)
 
@@ -77,6 +81,23 @@ class Builder:
         self, kind: CollectiveKind, group: Group, payload: Tensor, calls: Calls, overlap_flops: Num = 0
     ) -> None:
         self.module.collectives.append(Collective(kind, group, payload, calls, overlap_flops))
+
+    def host_link(self, size_bytes: Num, calls: Calls, overlap_flops: Num = 0) -> None:
+        """A copy to the host or back, one way."""
+        self.module.host_work.append(HostWork("link", size_bytes, calls, overlap_flops))
+
+    def offload(self, name: str, where: Num, forward_flops: Num = 0, backward_flops: Num = 0) -> Num:
+        """A saved tensor waits on the host. The FLOPs hide its way there and back. Returns its bytes."""
+        saved = [each for each in self.block.tensors if each.name == name and each.lifetime == "saved"]
+        elements: Num = 0
+        for tensor in saved:
+            elements = np.maximum(elements, tensor.elements * np.logical_and(tensor.kept, where))
+            tensor.kept = np.logical_and(tensor.kept, np.logical_not(where))
+        moved = Tensor(name, elements, saved[0].precision if saved else "byte", "on host")
+        self.module.tensors.append(moved)
+        self.host_link(moved.bytes, Calls(forward=1), forward_flops)
+        self.host_link(moved.bytes, Calls(input_gradient=1), backward_flops)
+        return moved.bytes
 
     def save(self, tensor: Tensor, where: Num = True) -> None:
         """Keep it for the backward pass."""

@@ -1,8 +1,10 @@
 """What is declared of a feature, in its one file under `features`."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from raysearch.job import Layout
+from raysearch.job import Job, Layout
+from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Dimension
 from raysearch.job.layouts import Num
 from raysearch.workload.builder import Builder
@@ -17,6 +19,8 @@ class Feature(Dimension):
     """Whether it changes more than rounding. Such a feature is never searched."""
     not_modelled_with: ClassVar[tuple[str, ...]] = ()
     """Flags that make it do something other than `transform` says. Beside one, it counts as not modelled."""
+    also_reads: ClassVar[tuple[str, ...]] = ()
+    """Other flags whose effect it describes, so that they count as modelled."""
     acts_on: ClassVar[tuple[str, ...]] = ()
     """Kinds of module."""
 
@@ -26,9 +30,43 @@ class Feature(Dimension):
         if cls.rules and not cls.searched:
             raise TypeError(f"{cls.__name__} is not searched, so it needs `limits` or `suits`, not `rules`")
 
+    def read(self, args: Arguments, layout: Layout) -> Any:
+        """One that is not searched may give a word, and is read with no layout."""
+        return super().read(args, layout) if args.has(*self.spelling.values()) else 0
+
     def suits(self, layout: Layout) -> bool:
         """Of one that is not searched. Where not, its flags are left out of the layout's command line."""
         return True
 
     def transform(self, b: Builder, setting: Num) -> None:
         """Edit `b.module`, which is of a kind that it acts on. `setting` is coded, and 0 where it is off."""
+
+    def finish(self, b: Builder, setting: Num) -> None:
+        """Edit `b.block` as a whole, once every feature has had its modules. It may add a module."""
+
+
+class Saver(Feature):
+    """It trades time for memory. Each layout gets those that make it fit at the least cost.
+
+    The search relies on two things, for any values of the other savers and whether or not they are legal
+    together: a higher value never makes a step shorter, and never leaves more saved on the device.
+    """
+
+    searched = needs_fused_kernels = True
+
+    def values(self, job: Job) -> Sequence[int]:
+        return (0,) if job.workload.model.vision else super().values(job)
+
+
+class LayerCount(Feature):
+    """On how many of each chunk's layers a saver acts; 0 is all. Those that are recomputed whole come first,
+    are not counted, and never have the saver."""
+
+    searched, is_switch = True, False
+    of: ClassVar[str]
+    """The saver's name."""
+    otherwise: ClassVar[int] = 0
+    """The most that the saver's value is on the other layers."""
+
+    def values(self, job: Job) -> Sequence[int]:
+        return (0,)

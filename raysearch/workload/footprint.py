@@ -12,11 +12,17 @@ class Footprint(NamedTuple):
     parameters: Num = 0
     """Apart from the routed experts'."""
     expert_parameters: Num = 0
+    frozen_parameters: Num = 0
+    frozen_expert_parameters: Num = 0
+    """The parts of those two that are not trained."""
     trained_tensors: Num = 0
     """How many parameter tensors the host loops over in every step."""
     saved_bytes: Num = 0
     routed_bytes: Num = 0
     """The part of saved_bytes that depends on the routing."""
+    host_bytes: Num = 0
+    """What is saved on the host."""
+    staging_bytes: Num = 0
     placeholder_bytes: Num = 0
     largest_parameter: Num = 0
     buffer_bytes: Num = 0
@@ -49,12 +55,21 @@ def footprint(block: Block) -> Footprint:
     largest: Num = 0
     for parameter in parameters:
         largest = np.maximum(largest, parameter.elements * parameter.trained)
+
+    def count(of_experts: bool, only_frozen: bool = False) -> Num:
+        own = (each for each in parameters if each.of_experts == of_experts)
+        return sum(each.elements * each.copies for each in own if not (only_frozen and each.trained))
+
     return Footprint(
-        parameters=sum(each.elements * each.copies for each in parameters if not each.of_experts),
-        expert_parameters=sum(each.elements * each.copies for each in parameters if each.of_experts),
+        parameters=count(of_experts=False),
+        expert_parameters=count(of_experts=True),
+        frozen_parameters=count(of_experts=False, only_frozen=True),
+        frozen_expert_parameters=count(of_experts=True, only_frozen=True),
         trained_tensors=sum(each.copies for each in parameters if each.trained),
         saved_bytes=saved,
         routed_bytes=routed,
+        host_bytes=block.bytes("on host"),
+        staging_bytes=block.bytes("staging"),
         placeholder_bytes=block.bytes("placeholder"),
         largest_parameter=largest,
         buffer_bytes=buffer,

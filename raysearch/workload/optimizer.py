@@ -13,14 +13,14 @@ STEP_END = ("reduce gradients", "update", "gather weights")
 """The modules of `step_end`."""
 
 
-def parameter_state(workload: Workload, x: Layouts, replicas: Num) -> Block:
-    """The tensors of one trained parameter, of which `replicas` ranks have a copy."""
-    b = Builder(workload, x)
+def parameter_state(workload: Workload, x: Layouts, replicas: Num, trained: bool = True) -> Block:
+    """The tensors of one parameter, of which `replicas` ranks have a copy."""
+    b = Builder(workload, x, trained)
     b.begin("model state", "model state")
-    b.module.tensors += [
-        Tensor("weights", 1, workload.dtype, "persistent", replicas=replicas),
-        Tensor("gradients", 1, workload.grad_dtype, "persistent", replicas=replicas),
-    ]
+    b.module.tensors.append(Tensor("weights", 1, workload.dtype, "persistent", replicas=replicas))
+    if not trained:
+        return with_features(b)
+    b.module.tensors.append(Tensor("gradients", 1, workload.grad_dtype, "persistent", replicas=replicas))
     b.begin("optimizer state", "optimizer state")
     b.module.tensors += [
         Tensor("main weights", int(b.element_bytes < 4), "fp32", "persistent", replicas=replicas),

@@ -3,26 +3,38 @@
 import importlib
 import pkgutil
 
-from raysearch.job.layout import feature_settings
 from raysearch.workload.block import Block
 from raysearch.workload.builder import Builder
-from raysearch.workload.feature import Feature
+from raysearch.workload.feature import Feature, LayerCount, Saver
 
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
+_KINDS = [kind for base in (Feature, Saver, LayerCount) for kind in base.__subclasses__()]
 FEATURES = tuple(
-    sorted((kind() for kind in Feature.__subclasses__()), key=lambda f: (not f.in_parallel_config, f.name))
+    sorted(
+        (kind() for kind in _KINDS if hasattr(kind, "name")), key=lambda f: (not f.in_parallel_config, f.name)
+    )
 )
 """In the order in which they are chosen and applied."""
+SAVERS = tuple(each for each in FEATURES if isinstance(each, Saver))
+LAYER_COUNTS = tuple(each for each in FEATURES if isinstance(each, LayerCount))
+_SEARCHED = [each for each in FEATURES if each.searched and not isinstance(each, LayerCount)]
 
 
 def with_features(b: Builder) -> Block:
     """The builder's block, after each feature has edited the modules that it acts on."""
-    kept = feature_settings(b.options.features)
-    for feature in FEATURES:
-        for module in b.block:
-            if module.kind in feature.acts_on and (feature.searched or feature.name in kept):
+    kinds = {module.kind for module in b.block}
+    acting = [(each, b.kept[each.name]) for each in FEATURES if not each.searched and each.name in b.kept]
+    acting += [(each, b.x.column(each.name)) for each in _SEARCHED if kinds.intersection(each.acts_on)]
+    acting.sort(key=lambda pair: FEATURES.index(pair[0]))
+    # Most layouts have no saver. Finding out what a block reads needs them all.
+    acting = [(f, setting) for f, setting in acting if not isinstance(f, Saver) or b.x.may_have(f.name)]
+    for feature, setting in acting:
+        for module in list(b.block):
+            if module.kind in feature.acts_on:
                 b.module = module
-                feature.transform(b, b.x.column(feature.name) if feature.searched else kept[feature.name])
+                feature.transform(b, setting)
+    for feature, setting in acting:
+        feature.finish(b, setting)
     return b.block

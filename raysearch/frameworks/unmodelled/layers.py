@@ -1,0 +1,84 @@
+"""Layers and kernels that are not modelled."""
+
+from raysearch.frameworks.switches import real_number
+from raysearch.frameworks.unmodelled.declaration import LARGE, SLIGHT, Unmodelled
+from raysearch.job.arguments import Arguments
+
+
+def _has_a_window(args: Arguments) -> bool:
+    return real_number(args, "sliding-window", 0) < real_number(args, "seq-length", float("inf"))
+
+
+UNMODELLED = (
+    Unmodelled(
+        "A sliding window",
+        "sliding-window window-size interleave-sliding-window",
+        settings="window-attn-skip-freq pre-tockens next-tockens sparse-mode",
+        when=_has_a_window,
+        shrinks=("cp communication",),
+    ),
+    Unmodelled(
+        "A bias on the attention scores",
+        "position-embedding-type=alibi|relative",
+        settings="alibi-* square-alibi-mask fill-neg-inf relative-attention-*",
+        activations=(1, 1.3),
+    ),
+    Unmodelled("Norms after attention and the MLP", "post-norm", activations=(1, 1.15), doubt=SLIGHT),
+    Unmodelled(
+        "Capped logits",
+        "output-logit-softcapping attn-logit-softcapping",
+        activations=(1, 1.3),
+        doubt=SLIGHT,
+    ),
+    Unmodelled(
+        "A gate on the shared experts",
+        "shared-expert-gate moe-shared-expert-gate",
+        settings="shared-expert-gate-output-dimension",
+        activations=(1, 1.04),
+        doubt=0,
+    ),
+    Unmodelled(
+        "Graphs",
+        "cuda-graph-impl!=none enable-cuda-graph external-cuda-graph optimizer-cuda-graph jit-compile",
+        settings="cuda-graph-*",
+        activations=(1, 1.15),
+        shrinks=("host",),
+    ),
+    Unmodelled(
+        "Deterministic kernels",
+        "deterministic-mode npu-deterministic use-deter-comp batch-invariant-mode",
+        settings="batch-invariant-backend",
+        doubt=0.1,
+    ),
+    Unmodelled(
+        "Other kernels",
+        "disable-jit-fuser use-transformer-engine-op-fuser use-kitchen-attention unaligned-linear "
+        r"use-grouped-gemm-for-dense-mlp use-grouped-gemm-for-shared-expert swiglu-limit!=0(\.0)?",
+        settings="kitchen-attention-backend *-glu-interleave-size use-triton-swiglu-limit",
+        doubt=0.1,
+    ),
+    Unmodelled(
+        "Checks in every step",
+        "empty-unused-memory-level!=0 timing-log-level=2 npu-datadump te-comparison-with-cpu "
+        "te-comparison-with-bf16 moe-routing-trace-path",
+        settings="moe-routing-trace-*",
+    ),
+    Unmodelled(
+        "Another implementation of the layers",
+        "use-legacy-models mtp-spec optimization-level!=2 ai-framework!=pytorch moe-model-type=deepspeed_moe "
+        "layerwise-disaggregated-training export-quant-cfg "
+        r"spec!=(local|\S*\.(qwen3|deepseek|bailing|plm|phi35_moe|qwen2_moe|minicpm|gpt_layer)_specs?)(\s.*)?",
+        settings="expert-interval moe-train-capacity-factor noisy-gate-policy enable-token-rearrange-opt "
+        "no-use-rts moe-no-drop moe-dynamic-padding moe-use-sinkhorn export-* modelopt-* enable-gpt-oss",
+    ),
+    Unmodelled(
+        "A layout that MindSpeed chooses",
+        "auto-settings automated-pipeline automated-pipeline-perf",
+        settings="auto-settings-* target-nnodes prof-file recompute-module-list recompute-type mbs-idx "
+        "save-memory-ratio optimized-mbs-* pp-schedule-list",
+        state=(0.3, 1),
+        activations=(0.1, 1),
+        shrinks=("recompute", "bubble"),
+        doubt=LARGE,
+    ),
+)

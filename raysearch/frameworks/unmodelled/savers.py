@@ -1,0 +1,85 @@
+"""Memory savers that are not modelled."""
+
+from raysearch.frameworks.switches import real_number
+from raysearch.frameworks.unmodelled.declaration import LARGE, SLIGHT, Unmodelled
+from raysearch.job.arguments import Arguments
+
+
+def _recomputes_in_groups(args: Arguments) -> bool:
+    return args.get("recompute-granularity") == "full" and args.get("recompute-method") == "uniform"
+
+
+def _of_recompute_in_groups(args: Arguments) -> tuple[float, float]:
+    """Only a group's first input is kept, and all its layers are alive at once."""
+    layers = max(real_number(args, "recompute-num-layers", 1), 1)
+    return 1 / layers, (1 + layers) / 2
+
+
+UNMODELLED = (
+    Unmodelled(
+        "A swapped optimizer",
+        "swap-optimizer virtual-optimizer",
+        settings="swap-optimizer-times",
+        state=(0.25, 1),
+    ),
+    Unmodelled(
+        "An optimizer on the host",
+        "optimizer-cpu-offload",
+        settings="optimizer-offload-fraction use-torch-optimizer-for-cpu-offload no-pin-cpu-* "
+        "overlap-cpu-optimizer-d2h-h2d",
+        state=(0.25, 1),
+        doubt=LARGE,
+    ),
+    Unmodelled(
+        "Swapped or offloaded activations",
+        "swap-attention swap-layer-input smart-swap cpu-offloading cpu-offloading-num-layers!=0 "
+        "fine-grained-activation-offloading adaptive-memory-optimization adaptive-recompute-device-swap "
+        "adaptive-recompute-device-size!=-1",
+        settings="swap-modules cpu-offloading-* offload-modules min-offloaded-tensor-size fine-grained-offl* "
+        "activation-offload-fraction delay-offload-* delta-offload-* adaptive-recompute-profiling-step",
+        activations=(0.1, 1),
+    ),
+    Unmodelled(
+        "Compressed activations", "compress-activation=.+ compress-dense!=disable", activations=(0.6, 1)
+    ),
+    Unmodelled(
+        "Recompute of chosen modules",
+        "recompute-modules!=core_attn",
+        when=lambda args: args.get("recompute-granularity") != "full",
+        activations=(0.15, 1),
+    ),
+    Unmodelled(
+        "Recompute within the experts",
+        "moe-layer-recompute moe-zero-memory!=disable moe-adaptive-recompute-activation moe-paged-stash "
+        "moe-unperm2-mem-optim-swap",
+        settings="moe-zero-memory-num-layers moe-adaptive-recompute-activation-scale moe-paged-stash-*",
+        activations=(0.25, 1),
+    ),
+    Unmodelled(
+        "Savers within latent attention",
+        "recompute-mla-up-proj mla-zero-memory mla-swap-core-attn-out mla-fa-divide-qk",
+        activations=(0.4, 1),
+        doubt=SLIGHT,
+    ),
+    Unmodelled(
+        "Recompute of several layers at once",
+        "recompute-num-layers!=1",
+        when=_recomputes_in_groups,
+        activations=_of_recompute_in_groups,
+        doubt=0,
+    ),
+    Unmodelled(
+        "Recomputed layers' inputs split across tp",
+        "distribute-saved-activations",
+        activations=(0.3, 1),
+        doubt=SLIGHT,
+    ),
+    Unmodelled("An MLP in chunks", "mlp-chunks-for-training!=1", activations=(0.7, 1), doubt=SLIGHT),
+    Unmodelled(
+        "A leaner loss",
+        "loss-compute-mode=chunk output-layer-slice-num!=1 mtp-mem-efficient-logits output-logit-dtype=fp32",
+        settings="loss-chunk-size",
+        activations=(0.3, 1),
+        doubt=SLIGHT,
+    ),
+)

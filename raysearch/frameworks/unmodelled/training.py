@@ -1,0 +1,58 @@
+"""Kinds of training that are not modelled."""
+
+from raysearch.frameworks.switches import real_number
+from raysearch.frameworks.unmodelled.declaration import LARGE, Unmodelled
+
+UNMODELLED = (
+    Unmodelled(
+        "LoRA and frozen layers",
+        "lora-target-modules=.+ lora-r!=16 lu-lora-final-layer-index lora qlora freeze-all-layers "
+        "freeze-base-for-mtp",
+        settings="lora-* lu-lora-* qlora-*",
+        state=(0.1, 1),
+        activations=(0.5, 1),
+        shrinks=("dp communication", "optimizer"),
+        doubt=0.3,
+    ),
+    Unmodelled(
+        "Sequences as long as the data",
+        "no-pad-to-seq-lengths variable-seq-lengths",
+        settings="pad-to-multiple-of cut-max-seqlen no-cut-token",
+        activations=(0.05, 1),
+        shrinks=(
+            *("compute", "recompute", "bubble"),
+            *("tp communication", "cp communication", "ep communication", "pp communication"),
+        ),
+        doubt=LARGE,
+    ),
+    Unmodelled(
+        "Packed documents",
+        "reset-attention-mask dataloader-inter-document-masking sft fix-sub-seq-length!=-1",
+        settings="pack neat-pack",
+    ),
+    Unmodelled(
+        "Dropped tokens",
+        "moe-expert-capacity-factor moe-expert-rank-capacity-factor",
+        settings="moe-token-drop-policy",
+        activations=(0.5, 1),
+    ),
+    Unmodelled(
+        "Experts padded to their capacity",
+        "moe-pad-expert-input-to-capacity",
+        when=lambda args: real_number(args, "moe-expert-capacity-factor", 0) > 1,
+        activations=lambda args: (1, real_number(args, "moe-expert-capacity-factor", 1)),
+    ),
+    Unmodelled("Routing skewed on purpose", "moe-router-force-biased", activations=(1, 1.5)),
+    Unmodelled(
+        "A reference or a teacher model",
+        "stage!=sft qad-enable export-kd-teacher-load perform-rl-step",
+        settings="dpo-* ref-model refer-model-iter pref-ftx is-pairwise-dataset no-qad-enable qad-* kl-* "
+        "export-kd-* rl-* no-rl-* grpo-* *langrl-* refit-method",
+        # A second set of weights. DPO also runs a chosen and a rejected sequence for each sample.
+        state=(1, 1.35),
+        activations=(1, 2),
+        doubt=LARGE,
+    ),
+    Unmodelled("Stored logits", "logits-save-dir logits-load-dir", settings="logits-*", activations=(1, 1.3)),
+    Unmodelled("Evaluation alone", "skip-train", state=(0.1, 1), activations=(0.05, 1), doubt=LARGE),
+)
