@@ -6,6 +6,7 @@ import numpy as np
 
 from raysearch.cost.layer_costs import LayerCosts
 from raysearch.cost.stages import Stages
+from raysearch.cost.state import State, state_of
 from raysearch.cost.timing import Described, Timing
 from raysearch.job import Workload
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Num, columns_read
@@ -87,6 +88,16 @@ class Costs:
             not self.trains_embedding
         )
         return dense - frozen, experts - self.per_stage(sizes.frozen_expert_parameters)
+
+    @cached_property
+    def state(self) -> State:
+        x, replicas = self.layouts, self.layouts.dp * self.layouts.cp
+        if self.workload.model.vision:
+            replicas = np.where(self.stages.index < x.encoder_pp, x.encoder_dp, replicas)
+        counts: dict[bool, Num] = {True: self.trained_parameters}
+        if self.has_frozen_parameters:
+            counts[False] = np.subtract(self.parameters, self.trained_parameters)
+        return state_of(self.workload, x, replicas, counts)
 
     @property
     def has_frozen_parameters(self) -> bool:

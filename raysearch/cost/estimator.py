@@ -12,7 +12,7 @@ from predictors.memory import MemoryRegressor
 from raysearch.cost.costs import Costs
 from raysearch.cost.critical_path import CriticalPath, Pipeline, sharpness
 from raysearch.cost.evidence import RunGroup, group_runs, memory_rows
-from raysearch.cost.memory import memory_parts
+from raysearch.cost.memory import host_bytes, memory_parts
 from raysearch.cost.own_runs import OwnRuns, WholeRun, job_key, typical
 from raysearch.cost.terms import HOST, STEP_HOST, TERMS, prior_covariance
 from raysearch.cost.timing import Timing
@@ -26,6 +26,8 @@ MEMORY_SIGMAS = 2.33
 _ROWS_AT_ONCE = 50_000
 _LISTED_STAGES_AT_ONCE = 100_000
 _COORDINATES = 13
+# The rest of a host's memory is for the processes themselves, the data loaders and writing checkpoints.
+_SWAPPABLE = 0.8
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,11 @@ class Estimator:
             terms[[HOST, STEP_HOST]] = 0
         return np.vstack([terms, coordinates(path.costs.workload, path.costs.layouts, fake_stage)]).T
 
-    def peaks(self, costs: Costs) -> Peaks:
+    def peaks(self, costs: Costs, without_temporaries: bool = False) -> Peaks:
         """Of each stage, by the fit alone."""
         parts = memory_parts(costs)
+        if without_temporaries:
+            parts[MemoryRegressor.PARTS.index("temporaries")] = 0
         X = parts.reshape(len(parts), -1).T
         low = most = peak = self.memory.predict(X)
         if costs.workload.stack.ignored:
@@ -158,10 +162,20 @@ class Estimator:
         high = most * np.exp(MEMORY_SIGMAS * self.memory.predict_log_std(X))
         return Peaks._make(each.reshape(parts.shape[1:]) for each in (peak, high, low, most))
 
-    def peak_bounds(self, costs: Costs) -> Floats:
+    def peak_bounds(self, costs: Costs, without_temporaries: bool = False) -> Floats:
         """The upper bound of each stage's peak in bytes, shape (columns, layouts)."""
         factors = self.own_runs(costs.workload).memory_factors(costs.layouts)
-        return np.asarray(self.peaks(costs).high * factors)
+        return np.asarray(self.peaks(costs, without_temporaries).high * factors)
+
+    def host_bytes(self, costs: Costs) -> Floats:
+        """What the fullest node swaps out, if all its ranks are of the fullest stage."""
+        return np.asarray(
+            host_bytes(costs).max(0) * np.minimum(costs.layouts.world_size, costs.devices_per_node)
+        )
+
+    @property
+    def swappable_bytes(self) -> float:
+        return _SWAPPABLE * self.hardware.host_memory_gib * GIB
 
     def score(self, workload: Workload, layouts: Layouts) -> Scores:
         """Time and memory of any number of layouts, with a formula for the schedule."""
@@ -189,8 +203,14 @@ class Estimator:
         found = [np.max(self.peaks(costs)[:2], 1) for costs in self.in_batches(workload, layouts)]
         return np.concatenate([np.zeros((2, 0)), *found], axis=1)
 
-    def fits(self, workload: Workload, layouts: Layouts) -> Mask:
-        return self.peak_high_bytes(workload, layouts) <= self.hardware.usable_bytes()
+    def fits(self, workload: Workload, layouts: Layouts, without_temporaries: bool = False) -> Mask:
+        """On the devices and on their hosts. Savers add to temporaries and to the hosts' load, so
+        `without_temporaries` leaves both out: if that does not fit, nothing with fewer savers does."""
+        found = [np.zeros(0, bool)]
+        for costs in self.in_batches(workload, layouts):
+            on_devices = self.peak_bounds(costs, without_temporaries).max(0) <= self.hardware.usable_bytes()
+            found.append(on_devices & (without_temporaries or self.host_bytes(costs) <= self.swappable_bytes))
+        return np.concatenate(found)
 
     def estimates(
         self, costs: Costs, memory_gib: float | None = None, fake_stage: int | None = None
@@ -204,6 +224,7 @@ class Estimator:
         stages = slice(None) if fake_stage is None else [fake_stage]
         fitted = np.array(self.peaks(costs))[:, stages].max(1)
         usable, found = self.hardware.usable_bytes(memory_gib), []
+        on_host = self.host_bytes(costs)
         for i, factor in enumerate(own.memory_factors(costs.layouts)):
             peaks = Peaks._make(fitted[:, i] * factor)
             estimate = Estimate(
@@ -216,7 +237,11 @@ class Estimator:
                 limit_gib=usable / GIB,
                 fits=bool(peaks.high <= usable),
                 verdict=verdict(peaks, usable),
+                host_memory_gib=on_host[i] / GIB or None,
             )
+            if on_host[i] > self.swappable_bytes and estimate.verdict != "too_large":
+                # The host's size is the preset's guess unless the user gave it.
+                estimate = estimate.replace(fits=False, verdict="unknown")
             if runs := own.by_layout and own.by_layout.get(costs.layouts[i]):
                 estimate = with_measured_time(estimate, runs, fitted_s[i], self.run_noise)
                 estimate = with_measured_memory(estimate, runs, Peaks._make(fitted[:, i]), usable)

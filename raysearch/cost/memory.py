@@ -1,6 +1,5 @@
 """Each stage's memory at its fullest moment, in the parts that MemoryRegressor weighs."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from raysearch.job.stages import chunk_sizes
 from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import by_schedule
 from raysearch.workload.builder import Builder
-from raysearch.workload.optimizer import parameter_state
 
 
 class _Moment(NamedTuple):
@@ -23,37 +21,13 @@ class _Moment(NamedTuple):
     temporaries: Num
 
 
-class _State(NamedTuple):
-    by_name: dict[str, Floats]
-    """The bytes of each tensor of `parameter_state`."""
-    persistent: Floats
-    update: Floats
-    on_host: Floats
-
-
-def _state(c: Costs) -> _State:
-    x, by_name, by_lifetime = c.layouts, defaultdict[str, Num](int), defaultdict[str, Num](int)
-    replicas = x.dp * x.cp
-    if c.workload.model.vision:
-        replicas = np.where(c.stages.index < x.encoder_pp, x.encoder_dp, replicas)
-    copies = [replicas, x.expert_dp] if c.workload.model.experts else [replicas]
-    counts: dict[bool, Num] = {True: c.trained_parameters}
-    if c.has_frozen_parameters:
-        counts[False] = np.subtract(c.parameters, c.trained_parameters)
-    for trained, of_each_kind in counts.items():
-        for count, own in zip(of_each_kind, copies, strict=False):
-            for tensor in parameter_state(c.workload, x, own, trained).tensors:
-                size = count * tensor.bytes
-                by_name[tensor.name] += size * (tensor.lifetime != "on host")
-                by_lifetime[tensor.lifetime] += size
-    return _State(by_name, by_lifetime["persistent"], by_lifetime["update"], by_lifetime["on host"])
-
-
 def host_bytes(c: Costs) -> Floats:
     """What one rank keeps in its host's memory, shape (columns, layouts)."""
     x, contents = c.layouts, c.stages.contents
+    if not c.layers.footprints.host_bytes.any():
+        return np.broadcast_to(c.state.on_host, c.stages.index.shape)
     saved = np.einsum("kcn,kn->cn", contents.layers - contents.recomputed, c.footprints.host_bytes)
-    return np.asarray(_state(c).on_host + saved * _chunks_in_flight(c) / x.vpp)
+    return np.asarray(c.state.on_host + saved * _chunks_in_flight(c) / x.vpp)
 
 
 def _chunks_in_flight(c: Costs) -> Num:
@@ -65,7 +39,7 @@ def _chunks_in_flight(c: Costs) -> Num:
 
 def state_bytes(c: Costs) -> dict[str, Floats]:
     """What stays between steps, each of shape (columns, layouts)."""
-    state = _state(c)
+    state = c.state
     model = {name: state.by_name[name] for name in ("weights", "gradients")}
     return model | {"optimizer": state.persistent - sum(model.values())}
 
@@ -80,7 +54,7 @@ def _buffer_bytes(c: Costs, present: Floats) -> Floats:
 
 def resident_bytes(c: Costs) -> Floats:
     """All that is allocated between two steps, shape (columns, layouts)."""
-    state = _state(c)
+    state = c.state
     return (
         state.persistent
         + state.update
@@ -91,7 +65,7 @@ def resident_bytes(c: Costs) -> Floats:
 
 def memory_parts(c: Costs) -> Floats:
     """Bytes, shape (parts, columns, layouts), in the order of `MemoryRegressor.PARTS`."""
-    x, workload, state, present = c.layouts, c.workload, _state(c), np.minimum(c.counts, 1)
+    x, workload, state, present = c.layouts, c.workload, c.state, np.minimum(c.counts, 1)
     chunks = _chunks_in_flight(c)
     language, *encoders = (_backward_pass(c, submodel, chunks, present) for submodel in submodels(workload))
     moments = list(language)
@@ -146,6 +120,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     layers, recomputed = sum(count[k] for k in body), sum(redone[k] for k in body)
     in_layers = sum((count[k] - redone[k]) * saved[k] for k in body) + recomputed * hidden
     routed = sum((count[k] - redone[k]) * sizes.routed_bytes[k] for k in body)
+    unspared: Num = 0
     for others, exempt in zip(c.exempt_layers, c.stages.contents.exempt, strict=True):
         more, more_routed = (
             (getattr(others.footprints, name) - getattr(c.layers.footprints, name)).take(others.row, 1)
@@ -153,6 +128,8 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         )
         in_layers = in_layers + sum((exempt[k] - redone[k]) * more[k] for k in body)
         routed = routed + sum((exempt[k] - redone[k]) * more_routed[k] for k in body)
+        # A layer that is recomputed whole goes without the saver.
+        unspared = unspared + np.max([present[k] * more[k] for k in body], 0)
     if c.workload.model.vision:
         first = middle = last = layers
     else:
@@ -175,7 +152,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     for k in body:
         layer_peak = np.maximum(layer_peak, present[k] * peak[k])
         layer_saved = layer_saved + present[k] * (saved[k] - layer_saved)
-    remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + hidden)
+    remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + unspared + hidden)
     tied: Num = 0
     if submodel.model.tied_embeddings and c.trains_embedding:
         # Autograd holds the output layer's gradient until the embedding's is ready, and then adds them.

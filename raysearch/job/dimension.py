@@ -26,6 +26,13 @@ class Rule:
     """Whether a script with these flags may break it. The search keeps to it even so."""
 
 
+def keeps_to(rules: Iterable[Rule], workload: Workload, x: Layouts) -> Mask:
+    legal = np.ones(len(x), bool)
+    for rule in rules:
+        legal &= np.logical_not(rule.broken(workload, x))
+    return legal
+
+
 def beside(*flags: str) -> Callable[[Framework, Arguments], bool]:
     """For a rule that these flags waive."""
     return lambda framework, args: args.has(*flags)

@@ -96,6 +96,9 @@ class Layouts:
         new = {name: np.full(self.count, c) if np.ndim(c) == 0 else c for name, c in columns.items()}
         return replace(self, columns={**self.columns, **new})
 
+    def without(self, *names: str) -> "Layouts":
+        return replace(self, columns={name: c for name, c in self.columns.items() if name not in names})
+
     def take(self, rows: Any) -> "Layouts":
         """The rows that a mask, a slice or an index array selects."""
         if isinstance(rows, slice):

@@ -191,6 +191,8 @@ class Estimate(Value):
     """The peak if such features save all that they may, on which `too_large` is judged."""
     limit_gib: float | None = None
     """What the bounds are held to: the device's memory, less the allocator's and the runtime's."""
+    host_memory_gib: float | None = None
+    """What the fullest node keeps in its host's memory, if anything is swapped out."""
 
     @model_validator(mode="before")
     @classmethod

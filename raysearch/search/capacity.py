@@ -8,6 +8,7 @@ from raysearch.cost.estimator import Estimator
 from raysearch.errors import NothingFitsError
 from raysearch.job import GIB, Job, Layout
 from raysearch.job.layouts import FULL, Layouts
+from raysearch.search.savers import Savers
 from raysearch.search.stage_balancing import evenly_loaded, improved
 from raysearch.space.degrees import divisors
 from raysearch.space.dimensions import DIMENSIONS
@@ -33,11 +34,14 @@ def sample(estimator: Estimator, space: Space, most: int = SAMPLED_LAYOUTS) -> L
 
 
 def fitting(estimator: Estimator, space: Space) -> tuple[int, bool]:
-    """How many layouts fit with their most even stages, and whether that is an estimate from a sample."""
+    """How many layouts fit with their most even stages and most savers, and whether that is an estimate."""
     layouts = sample(
         estimator, space, _COUNTED_LAYOUTS if space.count <= _COUNTED_LAYOUTS else SAMPLED_LAYOUTS
     )
-    return round(estimator.fits(space.job.workload, layouts).mean() * space.count), len(layouts) < space.count
+    peaks = estimator.peak_high_bytes(space.job.workload, Savers(estimator, space).with_largest_set(layouts))
+    return round((peaks <= estimator.hardware.usable_bytes()).mean() * space.count), len(
+        layouts
+    ) < space.count
 
 
 def likely_layouts(prior: Estimator, space: Space) -> Layouts:
@@ -45,7 +49,8 @@ def likely_layouts(prior: Estimator, space: Space) -> Layouts:
     layouts = sample(prior, space)
     scores = prior.score(space.job.workload, layouts)
     most_bytes = max(_HOPELESS * prior.hardware.usable_bytes(), scores.peak_high_bytes.min())
-    rows = np.flatnonzero(scores.peak_high_bytes <= most_bytes)
+    with_savers = prior.fits(space.job.workload, Savers(prior, space).with_largest_set(layouts))
+    rows = np.flatnonzero((scores.peak_high_bytes <= most_bytes) | with_savers)
     count = max(_LIKELY_LAYOUTS * len(layouts) // space.count, _LIKELY_OF_A_SAMPLE)
     return layouts.take(rows[np.argsort(scores.step_time_s[rows], kind="stable")[:count]])
 
@@ -54,8 +59,8 @@ def leanest(estimator: Estimator, job: Job) -> tuple[Layout | None, float]:
     """The legal layout that needs the least memory, and its upper bound in bytes."""
     lean = {name: (0,) for name, dimension in DIMENSIONS.items() if not dimension.changes_memory}
     lean |= {"recompute": (FULL,), "vpp": (1,), "micro_batch_size": (1,)}
-    layouts = Space(job.replace(fix=lean | job.fix)).layouts()
-    layouts = with_fixed_ends(job, layouts)
+    space = Space(job.replace(fix=lean | job.fix))
+    layouts = Savers(estimator, space).leanest(with_fixed_ends(job, space.layouts()))
     if not len(layouts):
         return None, math.inf
     if job.workload.model.vision:

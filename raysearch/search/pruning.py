@@ -1,11 +1,12 @@
 """Rules out layouts by bounds that hold whatever their split of the layers and their other details.
 
 A row here is a parallel config with one micro-batch size. Its layers get the least time and the least memory
-that any choice of the remaining details gives them. Each stage then has room for only so many layers, within
-its memory and within a step time. If the model does not fit into that room, no layout of the row does.
+that any choice of the remaining details and of savers gives them. Each stage then has room for only so many
+layers, within its memory and within a step time. If the model does not fit into that room, no layout of the
+row does.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,6 @@ from raysearch.cost.critical_path import sharpness, sides, slower_of
 from raysearch.cost.estimator import MEMORY_SIGMAS, Estimator, coordinates
 from raysearch.cost.layer_costs import LayerCosts
 from raysearch.cost.timing import FORWARD
-from raysearch.job import DTYPE_BYTES
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Mask, Num, columns_read
 from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import schedule_of
@@ -66,13 +66,14 @@ class Pruner:
         self._sizes = np.array(sorted(space.details["micro_batch_size"]))
         rows, self._layers_of = configs.distinct(*description.dimensions)
         self._cells = configs.take(rows).times(micro_batch_size=self._sizes)
-        groups = list(self._all_rows())
-        self._memory = self._by_cell(groups, self._layer_memory)
-        self._state = self._least(configs, self._state_bytes)
+        groups, savers = list(self._all_rows()), space.saver_sets.columns
+        most, fewest = ({name: pick(c) for name, c in savers.items()} for pick in (max, min))
+        self._memory = self._by_cell(groups, self._layer_memory, most)
+        self._state = self._least(configs.with_(**most), self._state_bytes)
         fitting = [rows.take(self.can_reach(rows, np.inf)) for rows in groups]
         self.groups = [self._corrected(rows) for rows in fitting if len(rows.cell)]
         """The rows that may fit."""
-        self._seconds = self._by_cell(self.groups or groups, self._layer_seconds)
+        self._seconds = self._by_cell(self.groups or groups, self._layer_seconds, fewest)
 
     def floor_s(self, rows: Rows) -> Floats:
         """The step time with evenly loaded stages, no bubble and no recompute."""
@@ -101,9 +102,9 @@ class Pruner:
             )
         for n, submodel in enumerate(self.kinds):
             mine = (stage < own if submodel.vision else stage >= own) | (own == 0)
-            dense, experts, activations = self._memory[n].take(rows.cell, -1)
-            per_dense, per_expert = state_weight * self._state[n].take(rows.config, -1)
-            entry_state, state, head_state = dense * per_dense + experts * per_expert
+            *parameters, activations = self._memory[n].take(rows.cell, -1)
+            per_parameter = state_weight * self._state[n].take(rows.config, -1)
+            entry_state, state, head_state = np.einsum("pkn,pn->kn", parameters, per_parameter)
             layer_input, saved, head_peak = min(others) * activations
             # In a pipeline that sub-models share, only its two outer ends have a place that is certain.
             has_entry = (stage == 0) & (stages > 1) & (n == len(self.kinds) - 1)
@@ -143,7 +144,9 @@ class Pruner:
         least: Floats = values.reshape(*values.shape[:-1], len(x), -1).min(-1)
         return least
 
-    def _by_cell(self, groups: Sequence[Rows], function: Callable[[LayerCosts], Floats]) -> Floats:
+    def _by_cell(
+        self, groups: Sequence[Rows], function: Callable[[LayerCosts], Floats], savers: Mapping[str, int]
+    ) -> Floats:
         """A table whose last axis is cells, filled in for those that the rows have."""
         used = np.zeros(len(self._cells), bool)
         for rows in groups:
@@ -151,29 +154,26 @@ class Pruner:
         timing, per_node = self._estimator.timing, self._estimator.hardware.devices_per_node
         cells, tables = np.flatnonzero(used), []
         for part in np.array_split(cells, 1 + len(cells) // _CELLS_AT_ONCE):
-            costs = LayerCosts(timing, self._description, self._cells.take(part), per_node, self._open)
+            x = self._cells.take(part).with_(**savers)
+            costs = LayerCosts(timing, self._description, x, per_node, self._open)
             tables.append(function(costs).take(costs.row, -1))
         return np.asarray(np.concatenate(tables, -1).take(used.cumsum() - 1, -1))
 
     def _layer_memory(self, costs: LayerCosts) -> Floats:
-        """Shape (sub-models, 3, 3, cells): parameters, experts' parameters and bytes of activations.
+        """Shape (sub-models, 5, 3, cells): parameters as `_state_bytes` sorts them, and activations.
 
-        Parameters are the entry's, a layer's and the head's. The bytes are the least that a layer saves,
-        what it saves if it is not recomputed, and the head's peak.
+        Parameters are the entry's, a layer's and the head's. The activations' bytes are the least that a
+        layer saves, what it saves if it is not recomputed, and the head's peak.
         """
         sizes, found = costs.footprints, []
         for submodel, (entry, layer, head) in self.kinds.items():
             b = Builder(submodel.workload, submodel.layouts(costs.layouts))
             saved = sizes.saved_bytes[layer]
             least = np.minimum(b.hidden * b.element_bytes, saved) if self._may_recompute(submodel) else saved
-            kinds = [entry, layer, head]
-            found.append(
-                [
-                    sizes.parameters[kinds],
-                    sizes.expert_parameters[kinds],
-                    [least, saved, sizes.peak_bytes[head]],
-                ]
-            )
+            frozen = np.array([sizes.frozen_parameters, sizes.frozen_expert_parameters])
+            trained = np.array([sizes.parameters, sizes.expert_parameters]) - frozen
+            parameters = np.concatenate([trained, frozen])[:, [entry, layer, head]]
+            found.append([*parameters, [least, saved, sizes.peak_bytes[head]]])
         return np.array(found)
 
     def _may_recompute(self, submodel: SubModel) -> bool:
@@ -184,16 +184,14 @@ class Pruner:
         )
 
     def _state_bytes(self, x: Layouts) -> Floats:
-        """For one parameter, shape (sub-models, 2, layouts): of a dense weight, and of a routed expert's."""
+        """Of one parameter, shape (sub-models, 4, layouts): dense and an expert's, trained and frozen."""
         found = []
-        for submodel, kinds in self.kinds.items():
-            own = submodel.layouts(x)
-            sizes = [
-                parameter_state(self._workload, x, replicas).bytes("persistent") + np.zeros(len(x))
-                for replicas in (own.dp * own.cp, np.maximum(own.expert_dp, 1))
-            ]
-            trained = all(self._description.kinds[kind].trained for kind in kinds)
-            found.append(sizes if trained else np.minimum(sizes, DTYPE_BYTES[self._workload.dtype]))
+        for own in (submodel.layouts(x) for submodel in self.kinds):
+            copies = (own.dp * own.cp, np.maximum(own.expert_dp, 1))
+            blocks = (
+                parameter_state(self._workload, x, n, trained) for trained in (True, False) for n in copies
+            )
+            found.append([block.bytes("persistent") + np.zeros(len(x)) for block in blocks])
         return np.array(found)
 
     def _layer_seconds(self, costs: LayerCosts) -> Floats:

@@ -1,7 +1,8 @@
-"""Finds the fastest layouts that fit, each with its best split of the layers and its least recompute.
+"""Finds the fastest layouts that fit, each with its best split of the layers and its cheapest way to fit.
 
 It is a branch-and-bound search. A ceiling on the step time rises in steps. Whatever `pruning` cannot keep
 above it gets its memory and a tight bound on its time worked out, and is simulated if that is low enough.
+Only then, if it needs savers, are its ways to fit listed.
 """
 
 import itertools
@@ -10,17 +11,19 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from raysearch.cost.critical_path import Pipeline
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.stages import Stages
 from raysearch.job import Job, Layout
 from raysearch.job.layout import DEGREES, PASSES
-from raysearch.job.layouts import Floats, Ints, Layouts, Mask
+from raysearch.job.layouts import Floats, Ints, Layouts, Mask, Num
 from raysearch.job.stages import SPLIT, splits, with_stage_ends
 from raysearch.search.pruning import Pruner, Rows
-from raysearch.search.stage_balancing import balanced, with_least_recompute
+from raysearch.search.savers import Savers
+from raysearch.search.stage_balancing import balanced
+from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.fix import allowed_ends
 from raysearch.space.legal import Space, ranges
-from raysearch.space.limits import within_limits
 from raysearch.workload.description import describe
 
 # Uneven stages need other flags and another checkpoint, so they have to gain something.
@@ -35,8 +38,9 @@ _WORTHWHILE_MEMORY = 0.9
 
 
 def family(layout: Layout) -> Layout:
-    """A layout without its split and its count of recomputed layers. A shortlist has one of each family."""
-    return layout.with_settings({name: Layout().setting(name) for name in (*SPLIT, "recompute_num_layers")})
+    """A layout without its split, its savers and its counts of layers. A shortlist has one of each family."""
+    chosen = (*SPLIT, "recompute_num_layers", *CHOSEN_TO_FIT)
+    return layout.with_settings({name: Layout().setting(name) for name in chosen})
 
 
 def folded(fastest_first: Layouts, peaks: Floats) -> Mask:
@@ -59,7 +63,7 @@ def shortlist(
 
     `fold` leaves out each variant of a faster layout that saves little or no memory.
     """
-    pruner, found = Pruner(estimator, space), _Found(estimator, space.job, count, without, fold)
+    pruner, found = Pruner(estimator, space), _Found(estimator, space, count, without, fold)
     floors_s = [pruner.floor_s(rows) for rows in pruner.groups]
     waiting, last_s = list[Layouts](), 0.0
     for step_s in _ceilings(np.concatenate([[], *floors_s])):
@@ -142,9 +146,10 @@ class _Found:
     """The best layout so far of each family, and those that have not been worth simulating yet."""
 
     def __init__(
-        self, estimator: Estimator, job: Job, count: int, without: Collection[Layout], fold: bool
+        self, estimator: Estimator, space: Space, count: int, without: Collection[Layout], fold: bool
     ) -> None:
-        self._estimator, self._job, self._count, self._fold = estimator, job, count, fold
+        self._estimator, self._job, self._count, self._fold = estimator, space.job, count, fold
+        self._space, self._savers = space, Savers(estimator, space)
         self._without = set(map(family, without))
         self._layouts, self._time_s, self._peak_bytes = Layouts(0), np.zeros(0), np.zeros((2, 0))
         self._listed = np.zeros(0, np.int64)
@@ -159,36 +164,53 @@ class _Found:
         return _plain(self._layouts.take(self._listed))
 
     def add(self, x: Layouts) -> None:
-        estimator, workload, x = self._estimator, self._job.workload, x.take(within_limits(self._job, x))
+        x = x.take(self._space.allows_split(x))
         open_split = x.column("to_balance") > 0
-        new = [
-            with_least_recompute(estimator, self._job, x.take(~open_split)),
-            balanced(estimator, self._job, x.take(open_split)),
-        ]
-        x = Layouts.joined([self._pending, *new])
-        bounds_s = [estimator.step_times_s(workload, each, "bound") * _penalty(each) for each in new]
-        bound_s = np.concatenate([self._bound_s, *bounds_s])
-        left, size = np.argsort(bound_s, kind="stable"), max(_SIMULATED_AT_ONCE, 2 * self._count)
-        while True:
-            left = left[bound_s[left] <= self._best_of_family_s(x.column("family")[left])]
-            if not (now := left[:size][bound_s[left[:size]] <= self.bar_s]).size:
-                break
-            self._simulate(x.take(now))
-            left, size = left[len(now) :], 4 * size
+        done, needs_savers = self._savers.sorted_out(x.take(~open_split))
+        listed = balanced(self._estimator, self._job, self._savers, x.take(open_split))
+        self._queue(Layouts.joined([done, needs_savers.with_(needs_savers=1), listed]))
+        size = max(_SIMULATED_AT_ONCE, 2 * self._count)
+        while len(x := self._most_promising(size)):
+            time_s, is_open = self._time_s_of(x, "simulated"), x.column("needs_savers") > 0
+            self._record(x.take(~is_open), time_s[~is_open])
+            is_open &= time_s <= self._best_of_family_s(x.column("family"))
+            # What is known of a layout's time holds for all its ways to fit.
+            late, now = is_open & (time_s > self.bar_s), is_open & (time_s <= self.bar_s)
+            self._queue(x.take(late), time_s[late])
+            if now.any():
+                ways = self._savers.ways_to_fit(x.take(now).with_(needs_savers=0, origin=np.flatnonzero(now)))
+                self._queue(ways.without("origin"), time_s[ways.column("origin")])
+            size *= 4
+
+    def _time_s_of(self, x: Layouts, how: Pipeline) -> Floats:
+        return self._estimator.step_times_s(self._job.workload, x, how) * _penalty(x)
+
+    def _queue(self, x: Layouts, least_s: Num = 0) -> None:
+        self._pending = Layouts.joined([self._pending, x])
+        self._bound_s = np.append(self._bound_s, np.maximum(self._time_s_of(x, "bound"), least_s))
+
+    def _most_promising(self, most: int) -> Layouts:
+        """Takes them from the queue, and drops from it what a layout of the same family has beaten."""
+        x, bound_s, order = self._pending, self._bound_s, np.argsort(self._bound_s, kind="stable")
+        order = order[bound_s[order] <= self._best_of_family_s(x.column("family")[order])]
+        now, left = np.split(order, [min(most, int((bound_s[order] <= self.bar_s).sum()))])
         self._pending, self._bound_s = x.take(left), bound_s[left]
+        return x.take(now)
 
     def _best_of_family_s(self, families: Ints) -> Floats:
         best = dict(zip(self._layouts.column("family").tolist(), self._time_s.tolist(), strict=True))
         return np.array([best.get(each, np.inf) for each in families.tolist()])
 
-    def _simulate(self, x: Layouts) -> None:
+    def _record(self, x: Layouts, time_s: Floats) -> None:
         estimator, workload = self._estimator, self._job.workload
         if self._without:
-            x = x.take(np.array([family(layout) not in self._without for layout in _plain(x)]))
-        time_s = np.append(self._time_s, estimator.step_times_s(workload, x, "simulated") * _penalty(x))
+            wanted = np.array([family(layout) not in self._without for layout in _plain(x)], bool)
+            x, time_s = x.take(wanted), time_s[wanted]
+        time_s = np.append(self._time_s, time_s)
         new, x = x, Layouts.joined([self._layouts, x])
         # Rounded, so that the order of equally fast layouts does not depend on what was scored beside them.
-        order = np.lexsort((x.first_stage_layers, x.column("family"), np.round(np.log(time_s), 10)))
+        savers = sum((x.column(name) > 0 for name in CHOSEN_TO_FIT), np.zeros(len(x)))
+        order = np.lexsort((savers, x.first_stage_layers, x.column("family"), np.round(np.log(time_s), 10)))
         order = order[np.sort(np.unique(x.column("family")[order], return_index=True)[1])]
         self._layouts, self._time_s, shown = x.take(order), time_s[order], np.ones(len(order), bool)
         if self._fold:
@@ -199,7 +221,7 @@ class _Found:
 
 def _plain(x: Layouts) -> Layouts:
     """Without the search's own columns."""
-    return Layouts(len(x), {name: c for name, c in x.columns.items() if name not in ("family", "to_balance")})
+    return x.without("family", "to_balance", "needs_savers")
 
 
 def _penalty(x: Layouts) -> Floats:

@@ -1,4 +1,4 @@
-"""Chooses how many layers are recomputed, and a vision-language pipeline's split where there are too many."""
+"""Chooses a vision-language pipeline's split, where there are too many to list."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ from raysearch.cost.estimator import Estimator
 from raysearch.cost.timing import FORWARD
 from raysearch.job import Job, Workload
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts
-from raysearch.job.stages import chunk_ends, chunk_sizes, stage_sizes, with_stage_ends
-from raysearch.space.limits import within_limits
+from raysearch.job.stages import chunk_ends, stage_sizes, with_stage_ends
+from raysearch.search.savers import Savers
 
 _MOST_MOVES = 100
 # Up to this many stages, layers may move between any two. Beyond, only from the worst or to a neighbour.
@@ -18,23 +18,7 @@ _FEW_STAGES = 4
 _EVENNESS = 1e-4
 
 
-def with_least_recompute(estimator: Estimator, job: Job, x: Layouts) -> Layouts:
-    """Those that can fit. With full recompute each gets the fewest layers that do, unless they are fixed."""
-    model, x = job.workload.model, x.take(estimator.fits(job.workload, x))
-    if "recompute_num_layers" in job.fix:
-        return x
-    most = np.max(stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x), 0)
-    too_few, enough = np.where(x.recompute == FULL, 0, most), most.copy()
-    while (rows := np.flatnonzero(enough - too_few > 1)).size:
-        middle = (too_few + enough)[rows] // 2
-        fits = estimator.fits(job.workload, x.take(rows).with_(recompute_num_layers=middle))
-        enough[rows[fits]], too_few[rows[~fits]] = middle[fits], middle[~fits]
-    while (barred := (enough < most) & ~within_limits(job, x.with_(recompute_num_layers=enough))).any():
-        enough += barred
-    return x.with_(recompute_num_layers=np.where(enough == most, 0, enough))
-
-
-def balanced(estimator: Estimator, job: Job, x: Layouts) -> Layouts:
+def balanced(estimator: Estimator, job: Job, savers: Savers, x: Layouts) -> Layouts:
     """Layouts that fit, with good splits. With full recompute there is one for each count worth trying."""
     found, x = [x.take(slice(0))], evenly_loaded(estimator, job.workload, x)
     while len(x):
@@ -44,7 +28,7 @@ def balanced(estimator: Estimator, job: Job, x: Layouts) -> Layouts:
         if "recompute_num_layers" in job.fix:
             break
         # The split and the count depend on each other, so layers move again with fewer of them recomputed.
-        least = with_least_recompute(estimator, job, x.with_(recompute_num_layers=0)).recompute_num_layers
+        least = savers.with_least_recompute(x.with_(recompute_num_layers=0)).recompute_num_layers
         counts = np.where(
             x.recompute_num_layers > 0,
             x.recompute_num_layers,

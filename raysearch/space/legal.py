@@ -8,14 +8,15 @@ import numpy as np
 
 from raysearch.errors import InputError
 from raysearch.job import Job
-from raysearch.job.dimension import Rule
-from raysearch.job.layouts import Ints, Layouts, columns_read
+from raysearch.job.dimension import Dimension, Rule, keeps_to
+from raysearch.job.layouts import Ints, Layouts, Mask, columns_read
 from raysearch.job.stages import SPLIT
 from raysearch.journal.result import Refused
 from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS
 from raysearch.space.encoder import placements
 from raysearch.space.limits import limit_rules, with_allowed_splits
 from raysearch.space.rules import rules_for
+from raysearch.workload.features import SAVERS
 
 MAX_ROWS = 4_000_000
 Choices = Mapping[str, Sequence[int]]
@@ -56,15 +57,19 @@ class Space:
 
     def __init__(self, job: Job) -> None:
         self.job, self.refusals = job, list[Refused]()
-        listed = (each for each in DIMENSIONS.values() if each.name not in CHOSEN_TO_FIT)
+        unlisted = CHOSEN_TO_FIT - set(job.fix)
+        listed = (each for each in DIMENSIONS.values() if each.name not in unlisted)
         choices = {each.name: job.fix.get(each.name, each.values(job)) for each in listed}
         self.details = {name: v for name, v in choices.items() if not DIMENSIONS[name].in_parallel_config}
         """The values that each may take."""
         rules = [*_rules_of_the_job(job), *rules_for(job.workload), *limit_rules(job)]
         reads = {rule: set(columns_read(partial(rule.broken, job.workload))) for rule in rules}
-        self.saver_rules = {rule: names for rule, names in reads.items() if names & CHOSEN_TO_FIT}
+        self.saver_rules = {rule: names for rule, names in reads.items() if names & unlisted}
         """With the columns that each reads."""
+        self.saver_sets = self._saver_sets([each for each in SAVERS if each.name in unlisted])
+        """The combinations that some layout may have, the smallest first."""
         reads = {rule: names for rule, names in reads.items() if rule not in self.saver_rules}
+        self._split_rules = [rule for rule, names in reads.items() if names & set(SPLIT)]
         # The split of the layers is chosen with vpp.
         reads = {rule: names | {"vpp"} if names & set(SPLIT) else names for rule, names in reads.items()}
         of_details = {rule: names for rule, names in reads.items() if names & set(self.details)}
@@ -88,6 +93,18 @@ class Space:
         self._group, self._origin, self._first_detail = group, own.column("origin"), counts.cumsum() - counts
         self._first_number = np.append(0, counts[group].cumsum())
         self.count = int(self._first_number[-1])
+
+    def _saver_sets(self, savers: Sequence[Dimension]) -> Layouts:
+        x, unchecked = Layouts(1), dict(self.saver_rules)
+        offered = {each.name: each.values(self.job) for each in savers}
+        pending = set(offered)
+        for name, values in offered.items():
+            x, pending = x.times(**{name: values}), pending - {name}
+            for rule in [rule for rule, names in unchecked.items() if names <= set(offered) - pending]:
+                del unchecked[rule]
+                x = x.take(np.logical_not(rule.broken(self.job.workload, x)))
+        x = x.without(*(name for name in offered if not x.may_have(name)))
+        return x.take(np.argsort(sum(x.columns.values(), np.zeros(len(x))), kind="stable"))
 
     def _expanded(
         self, x: Layouts, choices: Choices, rules: Mapping[Rule, set[str]], weights: Ints
@@ -114,6 +131,10 @@ class Space:
                     )
                     x = x.take(~broken)
         return x
+
+    def allows_split(self, x: Layouts) -> Mask:
+        """Which of its layouts are still legal with the split of the layers that they were given."""
+        return keeps_to(self._split_rules, self.job.workload, x)
 
     def take(self, numbers: Ints) -> Layouts:
         """Layouts are numbered from 0, by parallel config and then by micro-batch size."""

@@ -18,8 +18,8 @@ from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.job.stages import layers_by_chunk, splits
+from raysearch.search.savers import cheapest_fits
 from raysearch.search.shortlist import family, shortlist
-from raysearch.search.stage_balancing import with_least_recompute
 from raysearch.space.legal import Space
 from raysearch.space.limits import within_limits
 from raysearch.workload.description import describe
@@ -187,7 +187,7 @@ def test_dualpipev_recomputes_the_flags_count_in_each_of_a_stages_two_chunks():
     three = Estimator(job.hardware, "bf16").estimate(job.workload, own.replace(recompute_num_layers=3))
     memory_gib = three.peak_allocated_high_gib * 1.0001
     tight = Estimator(job.hardware.replace(memory_gib=memory_gib, runtime_gib=0, fragmentation=0), "bf16")
-    (least,) = with_least_recompute(tight, job, Layouts.of([own.replace(recompute_num_layers=None)]))
+    (least,) = cheapest_fits(tight, Space(job), Layouts.of([own.replace(recompute_num_layers=None)]))
     assert least.recompute_num_layers == 4
 
 
@@ -222,6 +222,6 @@ def test_the_search_stays_exact_where_the_most_even_split_is_ruled_out():
         first, last = splits(10, x.pp, x.vpp).T
         every.append(Layouts.of([x]).times(first_stage_layers=first, last_stage_layers=last))
     x = Layouts.joined(every)
-    x = with_least_recompute(estimator, job, x.take(within_limits(job, x)))
+    x = cheapest_fits(estimator, Space(job), x.take(within_limits(job, x)))
     assert (3, 1) in set(zip(x.first_stage_layers.tolist(), x.last_stage_layers.tolist(), strict=True))
     assert set(map(family, shortlist(estimator, Space(job), 1000))) == set(map(family, x))
