@@ -244,6 +244,8 @@ class _Learner:
             raise CellError(
                 f"measured on {run.device}, which is not known to be {name}. If it is, write {name}"
             )
+        if run.unknown:
+            raise CellError(f"run with {', '.join(run.unknown)}, which is not known")
         if (outcome := run.outcome()) is None:
             raise CellError("the run failed for an unknown reason, or has no measurement")
         per_node = run.devices_per_node or self.hardware.devices_per_node

@@ -1,17 +1,10 @@
 """Settings that a run table has no column for are often in its notes, as flags or in words."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 
-from raysearch.errors import InputError
-from raysearch.frameworks.flags import STAGE_FLAGS
-from raysearch.frameworks.not_modelled import ignored_flags
-from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
-from raysearch.job.framework_options import Ignored
 from raysearch.space.dimensions import DIMENSIONS
-from raysearch.workload.features import FEATURES
 
 # Each with the column that it stands for.
 _WORDS = {
@@ -35,10 +28,9 @@ _FLAGS = {
     "shared_experts": ("n-shared-experts",),
 }
 _SWITCHES = ("overlap_grad_reduce", "overlap_param_gather", "latent_attention")
-_UNEVEN = (0.5, 1.5)
-"""A judgement of how far a list of layers moves the fullest stage's memory from the even split's."""
-_HELD_BY_A_ROW = re.compile("decoder-|num-layers-per-|num-virtual-|schedules-method")
-_ANY_PARALLEL_LAYOUT = Layout(tp=2, cp=2)
+_HAVE_A_COLUMN = frozenset(flag for flags in _FLAGS.values() for flag in flags)
+_PROSE = ("bf16", "fp16", "swiglu", "geglu", "padded")
+"""Flags and aliases that a note is more likely to have as plain words."""
 _LONGEST_NOTES = 10_000
 
 _SWITCHED_OFF = re.compile(
@@ -112,23 +104,11 @@ def settings_in(notes: str) -> dict[str, str]:
     }
     for clause in _statements(notes):
         found.update(_said_in_words(clause))
-    for feature in FEATURES:
-        with suppress(InputError):
-            if args.has(*feature.spelling.values()):
-                found[feature.name] = str(feature.read(args.with_("num-experts", 2), _ANY_PARALLEL_LAYOUT))
     return found
 
 
-def ignored_in(notes: str) -> tuple[Ignored, ...]:
-    """The features that a script would be warned of, and the lists of layers that a row cannot hold."""
+def words_in(notes: str) -> list[str]:
+    """Those that may name a feature, spelt as in the `features` column."""
     args = _as_flags(notes)
-    lists = [flag for flag in args if flag in STAGE_FLAGS and not _HELD_BY_A_ROW.match(flag)]
-    if "[" in (args.get("moe-layer-freq") or ""):
-        lists.append("moe-layer-freq")
-    uneven = (Ignored(flags=[f"--{flag}"], state=_UNEVEN, activations=_UNEVEN) for flag in lists)
-    return (*ignored_flags(args), *uneven)
-
-
-def as_words(ignored: Iterable[Ignored]) -> tuple[str, ...]:
-    """As notes spell them, such as `lora-r=8`."""
-    return tuple(use.removeprefix("--").replace(" ", "=", 1) for each in ignored for use in each.flags)
+    names = (name for name in args if name not in _PROSE and name not in _HAVE_A_COLUMN)
+    return [f"{name}={args.get(name)}" if args.get(name) else name for name in names]

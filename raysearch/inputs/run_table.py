@@ -9,16 +9,18 @@ from pydantic import ValidationError
 
 from raysearch.errors import InputError
 from raysearch.inputs.run_columns import IN_OTHER_UNITS, SYNONYMS
-from raysearch.inputs.run_notes import as_words, ignored_in, settings_in
+from raysearch.inputs.run_features import framework_of, with_features
+from raysearch.inputs.run_notes import settings_in
 from raysearch.inputs.sheet import CellError, Row, read_sheet
 from raysearch.job import Experts, FrameworkOptions, LatentAttention, Layout, Model, Workload
 from raysearch.job.dimension import Dimension
+from raysearch.job.framework_options import NpuKernels
 from raysearch.job.job import TORCH_DTYPE_NAMES
 from raysearch.job.layout import WORDS, feature_words
 from raysearch.job.presets import memory_named_in
 from raysearch.job.value import reason_of
 from raysearch.journal.records import Failure, Outcome, RecordedRun
-from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
+from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.rules import completed, why_illegal, without_idle_settings
 from raysearch.text_files import M, nearest
 
@@ -40,11 +42,12 @@ _KNOWN = frozenset(
     {
         *(*_REQUIRED, *_ENDS, *_MEASURED, *IN_OTHER_UNITS, *_SWITCHES),
         *(*_EXPERT_COLUMNS.values(), *_DEEPSEEK_SIZES),
-        *(each.name for each in (*_DIMENSIONS, *KEPT_FEATURES)),
+        *(each.name for each in _DIMENSIONS),
         *("run_id", "notes", "status", "device", "device_memory_gib", "devices_per_node", "world_size", "dp"),
         *("ffn_hidden_size", "num_query_groups", "head_dim", "gated_mlp", "tied_embeddings", "mtp_layers"),
         *("shared_ffn_hidden_size", "shared_experts", "leading_dense_layers", "latent_attention"),
         *("dtype", "grad_dtype", "routing_spread", "recompute_method", "distributed_optimizer"),
+        *("features", "precision", "framework"),
     }
 )
 
@@ -58,11 +61,13 @@ class TableRun:
     devices_per_node: int | None
     memory_gib: float | None
     not_modelled: tuple[str, ...]
+    unknown: tuple[str, ...] = ()
+    """Those of its words that are not known at all."""
 
     @property
     def names_features(self) -> bool:
         """Whether it says of any feature that it was on, or off."""
-        return bool(self.not_modelled) or any(self.row.text(feature.name) for feature in KEPT_FEATURES)
+        return bool(self.not_modelled or self.workload.stack.features or self.row.text("features"))
 
     def overridden(self, devices_per_node: int | None, memory_gib: float | None) -> "TableRun":
         per_node = devices_per_node or self.devices_per_node
@@ -116,13 +121,13 @@ def parse_run(row: Row) -> TableRun:
             raise CellError(f"{row.where(name)} is empty")
     notes = row.text("notes") or ""
     row = replace(row, cells=settings_in(notes) | {name: cell for name, cell in row.cells.items() if cell})
-    model, ignored = _model(row), ignored_in(notes)
+    model = _model(row)
     workload = _built(
         Workload,
         row,
         model=model,
         dtype=_word(row, "dtype") or "bf16",
-        stack=_options(row, model).replace(unmodelled=tuple(map(str, ignored)), ignored=ignored),
+        stack=_options(row, model),
         **_wholes(row, "seq_length", "global_batch_size"),
     )
     per_node, memory_gib = row.whole("devices_per_node"), row.real("device_memory_gib")
@@ -131,7 +136,11 @@ def parse_run(row: Row) -> TableRun:
             raise CellError(f"{row.where(name)} is {value:g}, which is out of range")
     device = row.text("device")
     memory_gib = memory_gib or memory_named_in(device or "")
-    return TableRun(row, workload, _layout(row, workload), device, per_node, memory_gib, as_words(ignored))
+    workload, layout, script, not_modelled, unknown = with_features(row, workload, _layout(row))
+    layout = completed(without_idle_settings(workload, layout), workload, layout.world_size)
+    if reason := why_illegal(workload, layout, script):
+        raise CellError(f"row {row.number}: {reason}")
+    return TableRun(row, workload, layout, device, per_node, memory_gib, not_modelled, unknown)
 
 
 def _wholes(row: Row, *names: str) -> dict[str, Any]:
@@ -206,13 +215,14 @@ def _model(row: Row) -> Model:
 def _options(row: Row, model: Model) -> FrameworkOptions:
     given = {name: row.switch(name) for name in _SWITCHES}
     usual = {"fused_kernels": (row.text("device") or "").lower() != "cpu", "dropout": not model.gated}
-    fields = usual | _given(given)
-    fields["features"] = feature_words({each.name: _setting(row, each) for each in KEPT_FEATURES})
+    fields = (
+        usual | _given(given) | {"npu_kernels": NpuKernels() if framework_of(row) == "mindspeed" else None}
+    )
     fields |= {"grad_dtype": _word(row, "grad_dtype"), "routing_spread": row.real("routing_spread")}
     return _built(FrameworkOptions, row, **fields)
 
 
-def _layout(row: Row, workload: Workload) -> Layout:
+def _layout(row: Row) -> Layout:
     fields = {each.name: _setting(row, each) for each in _DIMENSIONS} | _wholes(row, *_ENDS)
     if fields["zero_stage"] is None and row.switch("distributed_optimizer"):
         fields["zero_stage"] = 1
@@ -231,8 +241,4 @@ def _layout(row: Row, workload: Workload) -> Layout:
             f"{row.where('world_size')} is {world}, which is not tp={x.tp} x pp={x.pp} x cp={x.cp} x "
             f"{f'dp={dp}' if dp else 'a whole dp'}"
         )
-    layout = without_idle_settings(workload, x.replace(dp=world // x.world_size))
-    layout = completed(layout, workload, world)
-    if reason := why_illegal(workload, layout):
-        raise CellError(f"row {row.number}: {reason}")
-    return layout
+    return x.replace(dp=world // x.world_size)

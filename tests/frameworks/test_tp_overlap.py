@@ -7,12 +7,12 @@ from raysearch.frameworks.rewrite import args_for
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.layouts import own_layout
 from raysearch.inputs.request import read_hardware, read_request
-from raysearch.inputs.run_notes import settings_in
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.presets import PRESETS, preset_for
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.legal import Space, require_space
+from tests.inputs.test_run_tables import noted
 
 SCRIPT = (
     "torchrun --nproc_per_node 16 pretrain_gpt.py --num-layers 4 --hidden-size 1024 --num-attention-heads 16 "
@@ -49,8 +49,8 @@ def test_a_script_overlaps_only_if_its_flags_do_something(flags, overlaps, note)
 
 
 def test_a_run_tables_note_overlaps_only_with_the_flag_that_works():
-    assert settings_in("use-ascend-mc2") == {"tp_overlap": "True"}
-    assert settings_in("use-mc2") == {}
+    assert noted("use-ascend-mc2").layout.tp_overlap
+    assert not noted("use-mc2").layout.tp_overlap
 
 
 @pytest.mark.parametrize(

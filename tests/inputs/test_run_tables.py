@@ -8,7 +8,7 @@ import pytest
 
 from raysearch.errors import InputError
 from raysearch.inputs.measured import learned_from, read_measured
-from raysearch.inputs.run_notes import as_words, ignored_in, settings_in
+from raysearch.inputs.run_notes import settings_in
 from raysearch.inputs.run_table import ignored_columns, parse_run, read_rows
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Layout
@@ -24,6 +24,11 @@ ROWS = list(csv.reader(io.StringIO(CLEAN)))
 def understood(path):
     runs = map(parse_run, read_rows(path))
     return [(run.workload, run.layout, run.device, run.outcome()) for run in runs]
+
+
+def noted(notes):
+    row = read_rows(FIXTURE)[0]
+    return parse_run(replace(row, cells=row.cells | {"notes": notes}))
 
 
 def joined(rows, separator=",", cell=str):
@@ -107,7 +112,9 @@ def test_every_dimension_is_a_column(tmp_path):
     settings = {"tp": 2, "pp": 2, "vpp": 2, "cp": 2, "ep": 4, "etp": 1, "dp": 2, "micro_batch_size": 2}
     settings |= {"sequence_parallel": True, "zero_stage": 1, "recompute": "full", "recompute_num_layers": 3}
     settings |= {"cp_method": "ulysses", "tp_overlap": True, "fused_permute": True}
-    assert set(settings) == {name for name in DIMENSIONS if not name.startswith("encoder")}
+    assert set(settings) == {
+        name for name in DIMENSIONS if name in Layout.model_fields and "encoder" not in name
+    }
     cells = dict(zip(*ROWS[:2], strict=True)) | settings | {"world_size": 16, "num_experts": 8}
     (tmp_path / "runs.csv").write_text(joined([list(cells), list(map(str, cells.values()))]))
     assert understood(tmp_path / "runs.csv")[0][1] == Layout(**settings)
@@ -143,14 +150,14 @@ def test_a_file_that_is_no_table_is_refused(tmp_path, name, text, message):
 
 def test_notes_give_settings_and_name_what_is_not_modelled():
     notes = "--overlap-grad-reduce; no fused cross-entropy; "
-    notes += "recompute-method=block kv-channels=96; MLA; swap-optimizer"
+    notes += "recompute-method=block kv-channels=96; MLA; virtual-optimizer"
     assert settings_in(notes) == {
         "overlap_grad_reduce": "true",
         "recompute_method": "block",
         "head_dim": "96",
         "latent_attention": "true",
     }
-    assert as_words(ignored_in(notes)) == ("swap-optimizer",)
+    assert noted(notes).not_modelled == ("virtual-optimizer",)
     assert settings_in("a formula; capacity factor 1.25") == {}
 
 
@@ -198,33 +205,37 @@ def test_negated_notes_change_nothing_and_a_plain_flag_does():
             "--overlap-grad-reduce false",
             "--recompute-norm was off",
             "recompute-norm=false",
-            "swap-optimizer: no",
+            "virtual-optimizer: no",
         ),
     ],
 )
 def test_notes_switch_nothing_on_against_their_meaning(notes):
-    assert (settings_in(notes), ignored_in(notes)) == ({}, ())
+    run, plain = noted(notes), noted("")
+    assert (settings_in(notes), run.workload, run.layout) == ({}, plain.workload, plain.layout)
 
 
 @pytest.mark.parametrize(
     "notes",
     [
         *(
-            "MLA, swap-optimizer",
-            "trained with MLA and swap-optimizer on two nodes",
-            "MLA on; --swap-optimizer",
+            "MLA, virtual-optimizer",
+            "trained with MLA and virtual-optimizer on two nodes",
+            "MLA on; --virtual-optimizer",
         ),
-        *("MLA without LoRA, swap-optimizer", "no LoRA but uses MLA. recompute-norm=off swap-optimizer"),
+        *(
+            "MLA without LoRA, virtual-optimizer",
+            "no LoRA but uses MLA. recompute-norm=off virtual-optimizer",
+        ),
     ],
 )
 def test_notes_that_affirm_are_read(notes):
-    assert (settings_in(notes), as_words(ignored_in(notes))) == (
+    assert (settings_in(notes), noted(notes).not_modelled) == (
         {"latent_attention": "true"},
-        ("swap-optimizer",),
+        ("virtual-optimizer",),
     )
 
 
 def test_a_rows_workload_carries_what_is_not_modelled():
     row = read_rows(FIXTURE)[0]
-    stack = parse_run(replace(row, cells=row.cells | {"notes": "swap-optimizer"})).workload.stack
-    assert stack.unmodelled == stack.ignored[0].flags == ("--swap-optimizer",)
+    stack = parse_run(replace(row, cells=row.cells | {"notes": "virtual-optimizer"})).workload.stack
+    assert stack.unmodelled == stack.ignored[0].flags == ("--virtual-optimizer",)

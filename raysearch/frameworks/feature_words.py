@@ -1,0 +1,97 @@
+"""The words of `--features` and of a run table's `features` column, as the flags that they stand for."""
+
+import re
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from raysearch.frameworks.flag_classes import class_of
+from raysearch.job import Framework
+from raysearch.job.arguments import Arguments
+from raysearch.job.layout import feature_settings
+from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
+
+_LORA = "--lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2"
+_FLEX = "--moe-token-dispatcher-type flex --moe-flex-dispatcher-backend"
+_OFFLOAD = "--fine-grained-activation-offloading --offload-modules"
+
+ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
+    {
+        "lora": f"{_LORA} --lora-r 32",
+        "lora=*": f"{_LORA} --lora-r *",
+        "sft": {"megatron": "--sft", "mindspeed": "--stage sft"},
+        "packed": {"megatron": "--dataloader-inter-document-masking", "mindspeed": "--reset-attention-mask"},
+        "variable-lengths": "--no-pad-to-seq-lengths",
+        "dpo": "--stage dpo",
+        "muon": "--optimizer muon",
+        "precision-aware-optimizer": "--use-precision-aware-optimizer",
+        "bf16-moments": "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16",
+        "activation-offload": f"{_OFFLOAD} expert_fc1 moe_act",
+        "activation-offload=*": f"{_OFFLOAD} *",
+        "cpu-offload-layers=*": "--cpu-offloading-num-layers *",
+        "dispatcher=*": "--moe-token-dispatcher-type *",
+        "deepep": f"{_FLEX} deepep",
+        "hybridep": f"{_FLEX} hybridep",
+        "a2a-overlap": {"megatron": "--overlap-moe-expert-parallel-comm", "mindspeed": "--moe-fb-overlap"},
+        "capacity-factor": "--moe-expert-capacity-factor 1",
+        "capacity-factor=*": "--moe-expert-capacity-factor *",
+        "padded": "--moe-pad-expert-input-to-capacity",
+        "cuda-graph": "--cuda-graph-impl local",
+        "cuda-graph=*": "--cuda-graph-impl local --cuda-graph-scope *",
+        "alibi": "--position-embedding-type alibi",
+        "ungated-rope": "--position-embedding-type rope --disable-bias-linear",
+        "uneven-middle-stages": "",
+        "hccl-deterministic": "--npu-deterministic",
+        "precision=fp8": "--fp8-format hybrid",
+        "precision=mxfp8": "--fp8-format hybrid --fp8-recipe mxfp8",
+        "precision=nvfp4": "--fp4-format e2m1",
+    }
+)
+"""The words that are no flag's name. A star stands for the word's value."""
+
+_ALIAS_NAMES = frozenset(key.partition("=")[0] for key in ALIASES)
+_KEPT = frozenset(each.name.replace("_", "-") for each in KEPT_FEATURES)
+# A word has commas where these flags have spaces.
+_TAKES_A_LIST = re.compile(r"(recompute|offload|lora-target)-modules|hierarchical-context-parallel-sizes")
+_WORD = re.compile(r"([a-z][a-z0-9-]{0,79})(?:=(?!-\D)(\S{0,4000}))?")
+
+
+def split_words(text: str) -> list[str]:
+    """Spaces or semicolons part them, and so does a comma that is not within a value."""
+    words = []
+    for part in re.sub(r"(--[\w-]+) +(?=\d)", r"\1=", text).replace(";", " ").split():
+        names, equals, value = re.sub(r"^(capacity.factor=[\d.]+),", r"\1 ", part).partition("=")
+        names = ",".join(name.lstrip("-") for name in names.lower().replace("_", "-").split(","))
+        words += f"{names.replace(',', ' ')}{equals}{value.rstrip(',')}".split()
+    return words
+
+
+def flags_of_word(word: str, framework: Framework) -> list[str] | None:
+    """None for a word that is not known."""
+    if not (match := _WORD.fullmatch(word)):
+        return None
+    name, value = match[1], match[2] or ""
+    for key in (f"{name}={value.lower()}", f"{name}=*") if value else (name,):
+        if (alias := ALIASES.get(key)) is not None:
+            text = alias if isinstance(alias, str) else alias[framework]
+            return text.replace("*", value.replace(",", " ")).split()
+    if not class_of(name):
+        if name in _KEPT:
+            return []
+        dimension = DIMENSIONS.get(name.replace("-", "_"))
+        if not (dimension and dimension.is_switch and not value and framework in dimension.spelling):
+            return None
+        name = dimension.spelling[framework]
+    return [f"--{name}", *filter(None, re.split("[,+]", value) if _TAKES_A_LIST.fullmatch(name) else [value])]
+
+
+def kept_by_name(words: Iterable[str], framework: Framework) -> dict[str, Any]:
+    """The settings of the kept features that no flag stands for, such as the length of documents."""
+    flagless = (word for word in words if flags_of_word(word, framework) == [])
+    return feature_settings(word for word in flagless if word.partition("=")[0] in _KEPT)
+
+
+def as_flags(words: Iterable[str], framework: Framework) -> Arguments:
+    """Of the words that are known. A flag that is spelt out overrides what an alias assumes."""
+    in_order = sorted(words, key=lambda word: word.partition("=")[0] not in _ALIAS_NAMES)
+    return Arguments(flag for word in in_order for flag in flags_of_word(word, framework) or ())

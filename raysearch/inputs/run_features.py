@@ -1,0 +1,143 @@
+"""A run's `features`, its `precision` and the flags in its notes, read with the code that reads a script."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from raysearch.errors import InputError
+from raysearch.frameworks.added_flags import AddedFlags
+from raysearch.frameworks.feature_words import as_flags, flags_of_word, split_words
+from raysearch.frameworks.flags import STAGE_FLAGS
+from raysearch.frameworks.layers import chunks
+from raysearch.frameworks.not_modelled import ignored_flags
+from raysearch.frameworks.own_layout import as_searched
+from raysearch.inputs.run_notes import words_in
+from raysearch.inputs.sheet import CellError, Row
+from raysearch.job import Framework, Layout, Workload
+from raysearch.job.arguments import Arguments
+from raysearch.job.framework_options import Ignored
+from raysearch.job.job import DTYPE_BYTES, TORCH_DTYPE_NAMES
+from raysearch.job.presets import chip_named_in
+from raysearch.job.value import reason_of
+from raysearch.space.dimensions import DIMENSIONS
+from raysearch.workload.features import FEATURES
+
+_MOST_WORDS = 200
+_UNEVEN = (0.5, 1.5)
+"""A judgement of how far a list of layers moves the fullest stage's memory from the even split's."""
+_HELD_BY_A_ROW = re.compile("decoder-|num-layers-per-|num-virtual-|schedules-method")
+_SPLIT = ("vpp", "first_stage_layers", "last_stage_layers", "language_layers")
+_MINDSPEEDS_KERNELS = ("npu_kernels", "unfused", "latent_head_multiple")
+
+
+class Featured(NamedTuple):
+    workload: Workload
+    layout: Layout
+    script: tuple[Framework, Arguments] | None = None
+    """The flags that the row comes to, for the rules that some of them waive."""
+    not_modelled: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()
+
+
+def framework_of(row: Row) -> Framework:
+    chip = chip_named_in(row.text("device") or "")
+    return "mindspeed" if chip and chip.preset.device == "npu" else "megatron"
+
+
+def with_features(row: Row, workload: Workload, layout: Layout) -> Featured:
+    """What the other columns gave, with these added. Raises CellError if they cannot be read."""
+    framework = framework_of(row)
+    listed, noted = _listed(row), _noted(row, framework)
+    if not (listed or noted):
+        return Featured(workload, layout)
+    with suppress(InputError, ValidationError):
+        return _read(row, noted, listed, framework, workload, layout)
+    # Notes are prose, so what cannot be read of them is no fault.
+    readable = []
+    for word in noted:
+        with suppress(InputError, ValidationError):
+            _read(row, [word], [], framework, workload, layout)
+            readable.append(word)
+    try:
+        return _read(row, readable, listed, framework, workload, layout)
+    except InputError as error:
+        raise CellError(f"{row.where('features')}: {error}") from error
+    except ValidationError as error:
+        raise CellError(f"{row.where('features')}: {reason_of(error.errors()[0])}") from error
+
+
+def _listed(row: Row) -> list[str]:
+    words = [word for word in split_words(row.text("features") or "") if word != "none"]
+    if len(words) > _MOST_WORDS:
+        raise CellError(f"{row.where('features')} has {len(words):,} words, and the limit is {_MOST_WORDS}")
+    precision = (row.text("precision") or "bf16").lower()
+    is_wide = precision in DTYPE_BYTES or precision in TORCH_DTYPE_NAMES
+    return words if is_wide else [*words, f"precision={precision}"]
+
+
+def _noted(row: Row, framework: Framework) -> list[str]:
+    """A cell outranks the notes, and only a cell gives a degree."""
+    taken = [each for name, each in DIMENSIONS.items() if each not in FEATURES or row.text(name)]
+    flags = {flag for each in taken for flag in each.spelling.values()}
+    words = (word for word in words_in(row.text("notes") or "") if word.partition("=")[0] not in flags)
+    return [word for word in words if flags_of_word(word, framework) is not None][:_MOST_WORDS]
+
+
+def _read(
+    row: Row, noted: list[str], listed: list[str], framework: Framework, workload: Workload, layout: Layout
+) -> Featured:
+    words = [*noted, *listed]
+    if framework == "mindspeed" and (row.text("framework") or "").lower().endswith("legacy"):
+        words.append("use-legacy-models")
+    flags = AddedFlags(tuple(words), framework, workload, layout)
+    options = {
+        name: value for name, value in flags.options().items() if name == "features" or not row.text(name)
+    }
+    if framework == "mindspeed" and row.text("features"):
+        options |= {name: getattr(flags.whole_options, name) for name in _MINDSPEEDS_KERNELS}
+    # `use-mc2` worked in the releases of 2024, so only the cell knows whether tp's collectives overlapped.
+    settings = {name: v for name, v in flags.settings().items() if name != "tp_overlap" or not row.text(name)}
+    layout = layout.with_settings(settings)
+
+    lists = [flag for flag in flags.added if flag in STAGE_FLAGS and not _HELD_BY_A_ROW.match(flag)]
+    if lists and (split := _split(flags)):
+        layout, lists = layout.replace(**{name: getattr(split, name) for name in _SPLIT}), []
+    elif not lists and "uneven-middle-stages" in words:
+        lists = ["uneven-middle-stages"]
+    if "[" in (flags.added.get("moe-layer-freq") or ""):
+        lists.append("moe-layer-freq")
+    unknown = tuple(word[:60] for word in listed if flags_of_word(word, framework) is None)
+    ignored = (
+        *ignored_flags(flags.args),
+        *(Ignored(flags=[f"--{flag}"], state=_UNEVEN, activations=_UNEVEN) for flag in lists),
+        *(Ignored(flags=[word]) for word in unknown),
+    )
+    options |= {"ignored": ignored, "unmodelled": tuple(map(str, ignored))}
+
+    model = workload.model
+    if flags.added.get("position-embedding-type", "learned_absolute") != "learned_absolute":
+        model = model.replace(learned_positions=None)
+    if flags.added.has("disable-bias-linear"):
+        model = model.replace(linear_bias=False)
+    workload = workload.replace(model=model, stack=workload.stack.replace(**options))
+    return Featured(workload, layout, (framework, flags.args), _named(ignored, words, framework), unknown)
+
+
+def _split(flags: AddedFlags) -> Layout | None:
+    """None unless the list holds the row's layers, of which a no-op is none."""
+    layers, noops = flags.workload.model.num_layers, flags.args.get("noop-layers")
+    args = flags.args.with_("num-layers", layers + (len(noops.split(",")) if noops else 0))
+    with suppress(InputError):
+        if sum(chunks(args, flags.layout.pp).sizes) == layers:
+            return as_searched(args, flags.workload, flags.layout.world_size)
+    return None
+
+
+def _named(ignored: Iterable[Ignored], words: list[str], framework: Framework) -> tuple[str, ...]:
+    """As the row spells them, such as `deepep` or `lora-r=8`."""
+    by_flag = {flag: word[:60] for word in words for flag in as_flags([word], framework)}
+    uses = (use.removeprefix("--") for each in ignored for use in each.flags)
+    return tuple(dict.fromkeys(by_flag.get(use.split()[0], use.replace(" ", "=", 1)) for use in uses))
