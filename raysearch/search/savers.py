@@ -133,7 +133,7 @@ class Savers:
         fits: Callable[[Layouts], Mask],
         is_bound: bool = False,
     ) -> Layouts:
-        """Each layout fits with all its layers counted. `which` name it cuts is numbered from 1; 0 is none."""
+        """Each layout fits with all layers counted. `which` of the names it cuts is from 1; 0 is none."""
         model = self._workload.model
         most = np.max(stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x), 0)
         if _RECOMPUTED not in names:

@@ -101,6 +101,8 @@ class Collective:
     calls: Calls
     overlap_flops: Num = 0
     """The matrix work that runs while it does, and can hide it."""
+    exposed_share: Num = 0
+    """The part of it that nothing can hide, such as the first of the pieces that it is cut into."""
 
 
 @dataclass
