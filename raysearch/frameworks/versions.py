@@ -20,6 +20,7 @@ _SINCE = MappingProxyType(
         **dict.fromkeys(("overlap-moe-expert-parallel-comm", "use-megatron-fsdp"), 14),
         **dict.fromkeys(("cuda-graph-impl", "fp4-format"), 15),
         **dict.fromkeys(("hybrid-context-parallel", "batch-invariant-mode"), 16),
+        **dict.fromkeys(("fine-grained-activation-offloading", "cpu-offloading-num-layers"), 16),
         **dict.fromkeys(("step-batch-size-schedule", "eval-global-batch-size", "eval-micro-batch-size"), 18),
     }
 )

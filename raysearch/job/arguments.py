@@ -100,10 +100,10 @@ class Arguments:
         return self._of(new if w is last else w for n, w in self._uses if n != name or w is last)
 
     def updated(self, flags: Mapping[str, object]) -> "Arguments":
-        """True sets a switch; False, None and 0 remove a flag; anything else is its value."""
+        """True sets a switch; False, None and 0 remove a flag; anything else is its value or values."""
         args = self
         for name, value in flags.items():
-            values = () if value is True else (value,)
+            values = () if value is True else value if isinstance(value, tuple) else (value,)
             args = args.with_(name, *values) if value else args.without(name)
         return args
 

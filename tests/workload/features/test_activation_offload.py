@@ -1,0 +1,56 @@
+import pytest
+
+from raysearch.errors import InputError
+from raysearch.space.limits import broken_limits
+from raysearch.space.rules import why_illegal
+from tests.workload.features.megatron_jobs import DENSE, EXPERTS, HIDDEN, LAYERS, TOKENS, saved_bytes, script
+
+LIST = "--fine-grained-activation-offloading --offload-modules"
+RECOMPUTED = "--recompute-granularity selective --recompute-modules layernorm moe_act"
+
+
+@pytest.mark.parametrize(
+    ("flags", "modules", "elements"),
+    [
+        ("", "expert_fc1", 2 * HIDDEN),
+        ("", "moe_act mlp_norm", 2 * 2 * 1024 + HIDDEN),
+        (RECOMPUTED, "moe_act mlp_norm", 2 * 2 * 1024 + HIDDEN),
+        ("", "qkv_linear", 2 * HIDDEN),
+    ],
+)
+def test_all_but_two_layers_of_these_elements_leave_the_device(flags, modules, elements):
+    saved = saved_bytes(f"{EXPERTS} {flags}", f"{LIST} {modules}")
+    assert saved == pytest.approx((LAYERS - 2) * TOKENS * elements * 2, rel=0.005)
+
+
+def test_attentions_output_leaves_only_once_the_projection_has_let_go_of_it_too():
+    alone, both = (saved_bytes(DENSE, f"{LIST} core_attn {more}") for more in ("", "attn_proj"))
+    assert both - alone == (LAYERS - 2) * TOKENS * HIDDEN * 2
+
+
+def test_the_search_keeps_the_scripts_list_whole_or_drops_it():
+    own = script(f"{EXPERTS} {LIST} moe_act expert_fc1")
+    assert {name for name in own.offered if "offload" in name} == {"offload_moe_act", "offload_expert_fc1"}
+    assert not any("offload" in name for name in script(EXPERTS).offered)
+    assert own.written(pp=2, dp=4).values("offload-modules") == ("moe_act", "expert_fc1")
+    dropped = own.written(offload_moe_act=0, offload_expert_fc1=0)
+    assert not dropped.has("fine-grained-activation-offloading", "offload-modules")
+    assert broken_limits(own.job.limits, own.job.workload, own.layout.with_settings({"offload_moe_act": 0}))
+
+
+def test_each_further_whole_layer_saves_the_same_and_only_the_first_few_are_hidden():
+    runs = [script(f"{DENSE} --cpu-offloading-num-layers {count}").estimate for count in (1, 3, 5)]
+    few, more, most = (run.peak_allocated_gib for run in runs)
+    assert few - more == pytest.approx(more - most) and few > more
+    few, more, most = (run.step_time_s for run in runs)
+    assert 0 < more - few <= (most - more) * 1.001
+
+
+def test_whole_layers_are_written_back_and_refused_where_megatron_refuses_them():
+    own = script(f"{DENSE} --cpu-offloading-num-layers 3")
+    assert own.written(cpu_offloading_num_layers=0).get("cpu-offloading-num-layers") == "7"
+    assert not own.written(cpu_offloading=0, cpu_offloading_num_layers=0).has("cpu-offloading-num-layers")
+    for settings in ({"pp": 2, "dp": 4}, {"recompute_mlp": 1}):
+        assert "--cpu-offloading" in why_illegal(own.job.workload, own.layout.with_settings(settings))
+    with pytest.raises(InputError, match="should be below the model's 8 layers"):
+        script(f"{DENSE} --cpu-offloading-num-layers 8")

@@ -1,0 +1,92 @@
+import pytest
+
+from raysearch.frameworks.flags import framework_args
+from raysearch.space.limits import broken_limits
+from raysearch.workload.features.recompute_modules import MODULE_SAVERS
+from tests.workload.features.megatron_jobs import (
+    DENSE,
+    EXPERTS,
+    FFN,
+    HIDDEN,
+    LATENT,
+    LAYERS,
+    TOKENS,
+    saved_bytes,
+    script,
+)
+
+LIST = "--recompute-granularity selective --recompute-modules"
+
+
+@pytest.mark.parametrize(
+    ("model", "modules", "elements"),
+    [
+        (DENSE, "mlp", 3 * FFN + HIDDEN),
+        (EXPERTS, "layernorm", HIDDEN),
+        (LATENT, "layernorm", 2 * HIDDEN),
+        (LATENT, "mla_up_proj", 16 * (192 + 192 + 128)),
+        (EXPERTS, "moe_act", 2 * 1024),
+        (EXPERTS, "shared_experts", 3 * 512),
+        (EXPERTS, "moe", 2 * (HIDDEN + 3 * 1024) + 3 * 512),
+        (EXPERTS, "moe layernorm", 2 * (HIDDEN + 3 * 1024) + 3 * 512 + HIDDEN),
+    ],
+    ids=lambda value: "" if " --" in str(value) else None,
+)
+def test_each_module_drops_these_elements_of_a_token(model, modules, elements):
+    assert saved_bytes(model, f"{LIST} {modules}") == pytest.approx(LAYERS * TOKENS * elements * 2, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        (f"{LIST} moe_act layernorm", "recompute-layernorm recompute-moe-act"),
+        (f"{LIST} core_attn moe moe_act", "recompute-moe recompute=selective"),
+        ("--moe-layer-recompute", "recompute-moe recompute=selective"),
+        (f"{LIST} mlp", ""),
+        ("--recompute-modules moe", ""),
+    ],
+)
+def test_a_list_is_read_as_savers_and_written_back_as_it_was(flags, layout):
+    own = script(f"{EXPERTS} {flags}")
+    assert str(own.layout).partition("zero1")[2].strip() == layout
+    assert own.written().words == own.launch.args
+    assert own.job.workload.stack.unmodelled == ()
+
+
+def test_the_list_and_the_granularity_follow_the_layout():
+    own = script(f"{EXPERTS} {LIST} moe_act layernorm")
+    assert own.written(pp=2, dp=4).values("recompute-modules") == ("moe_act", "layernorm")
+    assert own.written(recompute="selective", recompute_moe_act=0).values("recompute-modules") == (
+        "layernorm",
+        "core_attn",
+    )
+    off = {"recompute_moe_act": 0, "recompute_layernorm": 0}
+    assert not own.written(**off).has("recompute-modules", "recompute-granularity")
+    assert not own.written(**off, recompute="full").has("recompute-modules")
+    assert script(DENSE).written(recompute_mlp=1).get("recompute-granularity") == "selective"
+    assert (
+        own.read([*EXPERTS.split(), *framework_args("megatron", own.job.workload, own.layout)]) == own.layout
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered"),
+    [
+        (DENSE, "mlp"),
+        (f"{DENSE} --transformer-impl local", ""),
+        (f"{DENSE} --cuda-graph-impl local", ""),
+        (f"{DENSE} --use-fused-rmsnorm", ""),
+        (EXPERTS, "layernorm moe moe_act"),
+        (f"{LATENT} {LIST} shared_experts", "layernorm mla_up_proj moe moe_act shared_experts"),
+        (f"{EXPERTS} --overlap-moe-expert-parallel-comm --fp8-format hybrid", "shared_experts"),
+    ],
+    ids=range(7),
+)
+def test_only_what_the_release_surely_takes_and_acts_on_is_offered(flags, offered):
+    found = [module for name, module in MODULE_SAVERS.items() if name in script(flags).offered]
+    assert found == offered.split()
+
+
+def test_a_script_that_recomputes_shared_experts_shows_its_release_to_have_that():
+    own = script(f"{EXPERTS} {LIST} shared_experts")
+    assert not broken_limits(own.job.limits, own.job.workload, own.layout)
