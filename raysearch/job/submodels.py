@@ -5,12 +5,15 @@ from functools import lru_cache
 from typing import Literal
 
 from raysearch.job.job import Workload
+from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Layouts
+from raysearch.job.lengths import Lengths
 from raysearch.job.model import Model
 from raysearch.job.vision import Vision
 
 Mode = Literal["trained", "frozen", "forward only"]
 """A frozen part still passes gradients back to a trained one before it. With none, it runs forward only."""
+_OF_THE_LANGUAGE_MODEL = ("lora", "packed", "variable-lengths")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,12 @@ class SubModel:
         x = x.of_encoder(self.vision.tiles) if self.vision else x
         return x.with_(tokens=self.workload.seq_length * x.micro_batch_size // x.cp)
 
+    def mean_micro_batch(self, x: Layouts) -> Layouts | None:
+        """Its layouts with the tokens of a mean micro-batch, if the lengths vary."""
+        if self.vision or not (lengths := Lengths.of(self.workload)).vary:
+            return None
+        return x.with_(tokens=-(-lengths.padded(x.micro_batch_size) * x.micro_batch_size // x.cp))
+
 
 @lru_cache(maxsize=64)
 def submodels(workload: Workload) -> tuple[SubModel, ...]:
@@ -41,12 +50,20 @@ def submodels(workload: Workload) -> tuple[SubModel, ...]:
     encoder: Mode = "forward only" if "encoder" in frozen else "trained"
     projector = _mode("projector" in frozen, encoder)
     language = _mode("language" in frozen, projector)
-    found = [SubModel("language", workload, language, language)]
+    kept = feature_settings(workload.stack.features)
+    if "freeze_all_layers" in kept:
+        encoder = projector = language = "forward only"
+    elif "lora" in kept:
+        language = "frozen"
+    lengths = Lengths.of(workload)
+    longest = workload.replace(seq_length=lengths.longest) if lengths.vary else workload
+    found = [SubModel("language", longest, language, language)]
     if vision:
+        features = [word for word in workload.stack.features if word not in _OF_THE_LANGUAGE_MODEL]
         own = workload.replace(
             model=_transformer(vision),
             seq_length=vision.seq_length,
-            stack=workload.stack.replace(dropout=False),
+            stack=workload.stack.replace(dropout=False, features=features),
         )
         found.append(SubModel("encoder", own, encoder, projector, vision))
     return tuple(found)

@@ -1,7 +1,7 @@
 """A model as a list of layers. Time, memory, FLOPs, probes and the report all read this one description."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
@@ -36,6 +36,16 @@ class Sublayer:
 
     def block(self, x: Layouts) -> Block:
         """`x` are its sub-model's layouts."""
+        block = self._built(x)
+        if (mean := self.submodel.mean_micro_batch(x)) is None:
+            return block
+        # The longest micro-batch sets the memory, and the mean one the time.
+        return Block(
+            replace(usual, tensors=longest.tensors)
+            for usual, longest in zip(self._built(mean), block, strict=True)
+        )
+
+    def _built(self, x: Layouts) -> Block:
         b = Builder(self.submodel.workload, x, trained=self.mode == "trained")
         self.describe(b)
         block = with_features(b)

@@ -5,31 +5,24 @@ from raysearch.frameworks.unmodelled.declaration import LARGE, Unmodelled
 
 UNMODELLED = (
     Unmodelled(
-        "LoRA and frozen layers",
-        "lora-target-modules=.+ lora-r!=16 lu-lora-final-layer-index lora qlora freeze-all-layers "
-        "freeze-base-for-mtp",
-        settings="lora-* lu-lora-* qlora-*",
+        "A frozen model that is not described",
+        "lora freeze-base-for-mtp",
         state=(0.1, 1),
         activations=(0.5, 1),
         shrinks=("dp communication", "optimizer"),
         doubt=0.3,
     ),
+    Unmodelled("Quantized frozen weights", "qlora", settings="qlora-*", state=(0.25, 1)),
     Unmodelled(
-        "Sequences as long as the data",
-        "no-pad-to-seq-lengths variable-seq-lengths",
-        settings="pad-to-multiple-of cut-max-seqlen no-cut-token",
-        activations=(0.05, 1),
-        shrinks=(
-            *("compute", "recompute", "bubble"),
-            *("tp communication", "cp communication", "ep communication", "pp communication"),
-        ),
-        doubt=LARGE,
+        "LoRA with local learning rules",
+        "lu-lora-final-layer-index",
+        settings="lu-lora-* lora-*",
+        activations=(0.5, 1),
+        shrinks=("compute",),
+        doubt=0.3,
     ),
-    Unmodelled(
-        "Packed documents",
-        "reset-attention-mask dataloader-inter-document-masking sft fix-sub-seq-length!=-1",
-        settings="pack neat-pack",
-    ),
+    Unmodelled("Documents of a fixed length", "fix-sub-seq-length!=-1"),
+    Unmodelled("Samples longer than the sequence length", "no-cut-token", activations=(1, 2)),
     Unmodelled(
         "Dropped tokens",
         "moe-expert-capacity-factor moe-expert-rank-capacity-factor",

@@ -1,0 +1,148 @@
+"""LoRA. `job.submodels` freezes the model, and this adds the adapters."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from raysearch.errors import InputError
+from raysearch.job import Job, Layout
+from raysearch.job.arguments import Arguments
+from raysearch.job.layout import feature_settings
+from raysearch.job.layouts import Num
+from raysearch.job.limit import Limit
+from raysearch.workload.block import Calls
+from raysearch.workload.builder import Builder
+from raysearch.workload.feature import Feature
+
+_FLAG = "lora-target-modules"
+_BRIDGE_RANK, _MINDSPEED_RANK = 32, 16
+_USUAL_TARGETS = ("linear_fc1", "linear_fc2", "linear_proj", "linear_qkv")
+_MODULES = {
+    "linear_qkv": ("qkv", "query down", "key and value down"),
+    "linear_proj": ("output projection",),
+    "linear_fc1": ("fc1", "experts' fc1"),
+    "linear_fc2": ("fc2", "experts' fc2"),
+    "linear_q_up_proj": ("query up",),
+    "linear_kv_up_proj": ("key and value up",),
+    "output_layer": ("output layer",),
+}
+# As the legacy models and older releases name them.
+_SYNONYMS = {
+    "query_key_value": "linear_qkv",
+    "dense": "linear_proj",
+    "dense_h_to_4h": "linear_fc1",
+    "dense_4h_to_h": "linear_fc2",
+    "linear_qb": "linear_q_up_proj",
+    "linear_kvb": "linear_kv_up_proj",
+}
+_ROW_PARALLEL = ("output projection", "fc2")
+
+
+def _is_on(args: Arguments) -> bool:
+    return bool(args.values(_FLAG))
+
+
+class Lora(Feature):
+    """The model is frozen, and two thin matrices beside each target are trained."""
+
+    name = "lora"
+    changes_training = True
+    also_reads = ("lora-alpha", "lora-load", "lora-ckpt-filter", "lora-register-forward-hook")
+    acts_on = ("parallel linear", "expert linear")
+
+    def read(self, args: Arguments, layout: Layout) -> bool:
+        return _is_on(args)
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        if not isinstance(feature_settings(job.workload.stack.features).get("lora_r", 1), int):
+            raise InputError("lora-r takes a whole number, as in lora-r=16")
+        if job.framework == "mindspeed" and job.workload.model.experts:
+            because = "LoRA needs the alltoall_seq dispatcher, which splits the experts by tp"
+            yield Limit(quantity="etp_differs", most=0, because=because)
+
+    def transform(self, b: Builder, setting: Num) -> None:
+        if not _is_a_target(b):
+            return
+        rank, product, (source,) = b.kept.get("lora_r", _BRIDGE_RANK), b.module.operators[0], b.module.inputs
+        *batch, rows, width_in, width_out = product.shape
+        of_experts, is_row = b.module.kind == "expert linear", b.module.name in _ROW_PARALLEL
+        experts = b.module.parameters[0].copies if of_experts else 1
+        calls = Calls(1, 1, 1).times(product.calls.forward)
+        # With sequence parallelism, the matrix that tp does not split sees only the rank's own tokens.
+        rows_a, rows_b = (
+            (rows,) * 2 if of_experts else (rows, b.own_tokens) if is_row else (b.own_tokens, rows)
+        )
+        outputs = experts * rows_b * width_out
+
+        b.trained, was_trained = True, b.trained
+        # MindSpeed-LLM gives each expert an adapter. In Megatron-Bridge a rank's experts share one.
+        for width in (width_in, width_out):
+            b.weight(rank * width, copies=experts if b.npu else 1, of_experts=of_experts)
+        b.trained = was_trained
+        b.operator(product.kind, (*batch, rows_a, width_in, rank), calls)
+        b.operator(product.kind, (*batch, rows_b, rank, width_out), calls)
+        if not of_experts:
+            thin = b.tensor("adapter", rows * rank)
+            b.collective("all_reduce", b.tp_group, thin, Calls(1, b.sp) if is_row else Calls(b.sp, 1))
+        if "lora_fusion" in b.kept and not (of_experts and batch):
+            # Each pass adds the adapter to a copy of the weight, and makes one product with that.
+            b.elementwise(4 * width_in * width_out, 4 * width_in * width_out, experts)
+            held = 2 * width_in * width_out
+        else:
+            # The adapter's output is scaled and added, and so is its gradient.
+            b.elementwise(2 * outputs, 2 * outputs)
+            b.elementwise(3 * outputs, 3 * source.elements)
+            held = np.maximum(outputs, source.elements)
+        own, b.module.tensors = b.module.tensors, []
+        b.save(source)
+        b.save(b.tensor(f"{b.module.name} adapter", experts * rows_b * rank))
+        for tensor in own:
+            if tensor.lifetime == "temporary":
+                tensor.elements = tensor.elements + held
+        b.module.tensors += own
+
+
+def _is_a_target(b: Builder) -> bool:
+    targets = str(b.kept.get("lora_target_modules", "")).split("+")
+    names = [name for target in targets for name in _MODULES.get(_SYNONYMS.get(target, target), ())]
+    if "lora_target_modules" not in b.kept:
+        names = [name for target in _USUAL_TARGETS for name in _MODULES[target]]
+    # MindSpeed-LLM adapts grouped experts whatever the targets are.
+    is_grouped = b.module.kind == "expert linear" and b.npu is not None and b.npu.grouped_matmul
+    return is_grouped or b.module.name in names
+
+
+class LoraRank(Feature):
+    """The width of LoRA's adapters. Unless a script or this says otherwise it is Megatron-Bridge's 32."""
+
+    name = "lora_r"
+    is_switch = False
+    also_reads = ("lora-r",)
+
+    def read(self, args: Arguments, layout: Layout) -> int:
+        return args.size("lora-r", default=_MINDSPEED_RANK) if _is_on(args) else 0
+
+
+class LoraTargets(Feature):
+    """The layers that get an adapter, as in `linear_qkv+linear_proj`. By default, all four linear layers."""
+
+    name = "lora_target_modules"
+    is_switch = False
+    also_reads = (_FLAG,)
+
+    def read(self, args: Arguments, layout: Layout) -> str:
+        # A log prints them as a list, and a target may be given by its whole path.
+        words = {word.rpartition(".")[2] for word in re.findall(r"[\w.]+", " ".join(args.values(_FLAG)))}
+        targets = tuple(sorted({_SYNONYMS.get(word, word) for word in words} & _MODULES.keys()))
+        return "" if targets == _USUAL_TARGETS else "+".join(targets)
+
+
+class LoraFusion(Feature):
+    """Each adapter is added to a copy of its weight, so that the layer makes one large product."""
+
+    name = "lora_fusion"
+    also_reads = ("lora-fusion",)
+
+    def read(self, args: Arguments, layout: Layout) -> bool:
+        return _is_on(args) and args.has("lora-fusion")
