@@ -19,7 +19,7 @@ ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
     {
         "lora": f"{_LORA} --lora-r 32",
         "lora=*": f"{_LORA} --lora-r *",
-        "sft": {"megatron": "--sft", "mindspeed": "--stage sft"},
+        "sft": "--stage sft",
         "packed": {"megatron": "--dataloader-inter-document-masking", "mindspeed": "--reset-attention-mask"},
         "variable-lengths": "--no-pad-to-seq-lengths",
         "dpo": "--stage dpo",

@@ -45,7 +45,7 @@ class Lengths(NamedTuple):
 
 
 def at_extreme_lengths(workload: Workload) -> list[Workload]:
-    """With very short documents and with very long ones. Empty if their length is stated, or does not count."""
+    """With very short documents and with very long ones, if their length counts and is not stated."""
     kept, lengths = feature_settings(workload.stack.features), Lengths.of(workload)
     if "document_length" in kept or not (lengths.vary or "packed" in kept):
         return []

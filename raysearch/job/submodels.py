@@ -34,6 +34,8 @@ class SubModel:
     def layouts(self, x: Layouts) -> Layouts:
         """As its own ranks see them, with a column `tokens` for those of one micro-batch on one rank."""
         x = x.of_encoder(self.vision.tiles) if self.vision else x
+        if "dpo" in self.workload.stack.features:
+            x = x.with_(micro_batch_size=2 * x.micro_batch_size)
         return x.with_(tokens=self.workload.seq_length * x.micro_batch_size // x.cp)
 
     def mean_micro_batch(self, x: Layouts) -> Layouts | None:

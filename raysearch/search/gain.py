@@ -15,6 +15,8 @@ from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.framework_options import Ignored
 from raysearch.job.launch import Launch
+from raysearch.job.layouts import Layouts
+from raysearch.job.lengths import at_extreme_lengths
 from raysearch.search.ranking import Standing
 
 # Narrower numbers or frozen weights still leave about half of the arithmetic. Anything else can be hidden.
@@ -39,7 +41,17 @@ class Gains:
         speedup = own.step_time_s / other.step_time_s
         if other.layout == own.layout or (other.was_timed and own.was_timed):
             return Speedup(speedup, speedup)
-        return Speedup(speedup, speedup * self._sure_part(other.layout, own.layout))
+        layouts = other.layout, own.layout
+        return Speedup(speedup, speedup * self._sure_part(*layouts) * self._at_any_length(*layouts))
+
+    def _at_any_length(self, other: Layout, own: Layout) -> float:
+        """The part of a speedup that is left however long the data's documents are."""
+        workload, both = self.job.workload, Layouts.of([own, other])
+        if not (extremes := at_extreme_lengths(workload)):
+            return 1
+        times_s = [self.estimator.step_times_s(each, both, "simulated") for each in (workload, *extremes)]
+        speedups = [own_s / other_s for own_s, other_s in times_s]
+        return float(min(speedups) / speedups[0])
 
     def _sure_part(self, other: Layout, own: Layout) -> float:
         workload = self.job.workload

@@ -38,10 +38,10 @@ UNMODELLED = (
     Unmodelled("Routing skewed on purpose", "moe-router-force-biased", activations=(1, 1.5)),
     Unmodelled(
         "A reference or a teacher model",
-        "stage!=sft qad-enable export-kd-teacher-load perform-rl-step",
-        settings="dpo-* ref-model refer-model-iter pref-ftx is-pairwise-dataset no-qad-enable qad-* kl-* "
+        "stage!=sft|dpo qad-enable export-kd-teacher-load perform-rl-step",
+        settings="dpo-* refer-model-iter is-pairwise-dataset no-qad-enable qad-* kl-* "
         "export-kd-* rl-* no-rl-* grpo-* *langrl-* refit-method",
-        # A second set of weights. DPO also runs a chosen and a rejected sequence for each sample.
+        # A second set of weights, and perhaps two sequences for each sample.
         state=(1, 1.35),
         activations=(1, 2),
         doubt=LARGE,
