@@ -1,13 +1,14 @@
 """Predicted memory against torch_npu's allocator, under MindSpeed-LLM's pretrain_gpt.py on the null CANN.
 
-    RAYSEARCH_MINDSPEED=FOLDER python -m experiments.npu_memory [--keep FILE] [MODEL ...]
+    RAYSEARCH_MINDSPEED=FOLDER python -m experiments.npu_memory [--keep FILE] [--jobs N] [MODEL ...]
 
 CONTRIBUTING.md says what FOLDER holds. Each layout gets the flags that raysearch writes for it, and trains as
 rank 0 of the job, alone. The prediction is the preset's for that rank. On the null CANN routing is even, and
-kernels ask for no workspace.
+kernels ask for no workspace. Each file in feature_memory adds the models of some features.
 """
 
 import argparse
+import importlib
 import json
 import os
 import shlex
@@ -17,6 +18,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from raysearch.cost.estimator import Estimator
 from raysearch.frameworks.hook import START, events, hook_files
@@ -27,6 +29,7 @@ from raysearch.inputs.layouts import completed
 from raysearch.inputs.request import read_request
 from raysearch.job import GIB, Layout
 from raysearch.job.arguments import Arguments
+from raysearch.job.layout import feature_words
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from tests.mindspeed import EXPERTS, MindSpeed
@@ -87,12 +90,15 @@ MODELS = {
         ],
     ),
 }
-# Features that are kept as the script sets them, each on some models' first layouts and with recompute.
-for flag in ("--reuse-fp32-param", "--recompute-activation-function", "--recompute-norm"):
-    for name in ("llama-3-8b", "qwen3-30b-a3b"):
-        flags, layouts = MODELS[name]
-        recomputed = [layouts[0] | each for each in (BLOCK, {"recompute": "full"})]
-        MODELS[f"{name} {flag}"] = (f"{flags} {flag}", layouts[:3] + recomputed)
+
+
+def all_models() -> dict[str, tuple[str, list[dict[str, Any]]]]:
+    """These, and the `MODELS` of each file in feature_memory, whose names start with the file's."""
+    found = dict(MODELS)
+    for path in sorted(Path(__file__).with_name("feature_memory").glob("[!_]*.py")):
+        own = getattr(importlib.import_module(f"experiments.feature_memory.{path.stem}"), "MODELS", {})
+        found |= {f"{path.stem}: {name}": case for name, case in own.items()}
+    return found
 
 
 def allocator_peak_bytes(stack: MindSpeed, args: Sequence[str], devices: int) -> int:
@@ -124,17 +130,23 @@ def allocator_peak_bytes(stack: MindSpeed, args: Sequence[str], devices: int) ->
         return max(step["peak_bytes"] for step in events(pipe.readlines(), "step"))
 
 
+def _layout(fields: dict[str, Any]) -> Layout:
+    """A key that is no field is a searched feature."""
+    others = {name: value for name, value in fields.items() if name not in Layout.model_fields}
+    return Layout(**{"features": feature_words(others)} | {k: fields[k] for k in fields.keys() - others})
+
+
 def cases(stack: MindSpeed, name: str, folder: Path) -> list[tuple[Layout, tuple[str, ...], float]]:
     """Each layout, its flags, and the predicted bytes of rank 0."""
-    flags, layouts = MODELS[name]
-    script = folder / f"{name}.sh"
+    flags, layouts = MODELS.get(name) or all_models()[name]
+    script = folder / "script.sh"
     script.write_text(stack.script(flags + " --max-position-embeddings 8192"))
     request, _ = read_request([str(script)], {"global_batch_size": 32})
     job = job_to_plan(request, PRESETS["ascend-910b"], 8)
     workload = job.workload.replace(stack=job.workload.stack.replace(routing_spread=0))
     estimator, found = Estimator(job.hardware, workload.dtype), []
     for fields in layouts:
-        layout = completed(Layout(**fields), workload, job.devices)
+        layout = completed(_layout(fields), workload, job.devices)
         args = Arguments(args_for(request.launch, job.framework, workload, layout))
         peaks, *_ = estimator.peaks(estimator.costs(workload, Layouts.of([layout]), all_stages=True))
         found.append((layout, for_a_trial(args, STEPS, real_data=False).words, float(peaks[0, 0])))
@@ -143,11 +155,12 @@ def cases(stack: MindSpeed, name: str, folder: Path) -> list[tuple[Layout, tuple
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=[""], help="how their names start, such as `savers`")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once")
     parser.add_argument("--keep", type=Path, help="a JSON file that keeps the allocator's peaks between runs")
     options = parser.parse_args()
     kept = json.loads(options.keep.read_text()) if options.keep and options.keep.exists() else {}
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as threads:
         stack = MindSpeed(Path(folder))
 
         def measured(args: Sequence[str]) -> int:
@@ -155,7 +168,7 @@ def main() -> None:
 
         print("| Model | Layout | Predicted GiB | Allocator GiB | Error |\n|---|---|---|---|---|")
         errors = []
-        for name in options.models:
+        for name in (name for name in all_models() if name.startswith(tuple(options.models))):
             found = cases(stack, name, Path(folder))
             peaks = threads.map(measured, [args for _, args, _ in found])
             for (layout, args, predicted), peak in zip(found, peaks, strict=True):

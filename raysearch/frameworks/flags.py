@@ -5,7 +5,6 @@ from raysearch.job import Framework, Layout, Model, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.stages import layers_by_chunk
 from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
-from raysearch.workload.features.recompute import as_written
 
 STAGE_FLAGS = (
     *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
@@ -86,9 +85,9 @@ def _framework_option_flags(framework: Framework, workload: Workload, layout: La
         "overlap-grad-reduce": overlaps,
         "overlap-param-gather": overlaps and options.overlap_param_gather and layout.zero_stage == 1,
     }
-    kept, written = Layout(features=options.features), as_written(workload, layout)
+    kept = Layout(features=options.features)
     for feature in KEPT_FEATURES:
-        if feature.suits(written):
+        if feature.suits(layout):
             flags |= feature.write(framework, workload, kept, Arguments(()))
     return flags
 

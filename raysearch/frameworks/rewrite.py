@@ -27,17 +27,13 @@ from raysearch.job import Framework, Layout, Model, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.launch import Launch
 from raysearch.job.model import MAX_LAYERS
-from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
-from raysearch.workload.features.recompute import as_written, chunks_in_one
+from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS, KEPT_FEATURES
+from raysearch.workload.features import LAYER_COUNTS
+from raysearch.workload.features.recompute import chunks_in_one
 
 _STAGE_FIELDS = ("pp", "vpp", "first_stage_layers", "last_stage_layers", "language_layers")
 _SCHEDULE = "step-batch-size-schedule"
 _PER_LAYER = ("moe-layer-freq", "no-rope-freq", "window-attn-skip-freq")
-_LAYER_COUNTS = (
-    "recompute-activation-function-num-layers",
-    "recompute-norm-num-layers",
-    "moe-zero-memory-num-layers",
-)
 
 
 def args_for(launch: Launch, framework: Framework, workload: Workload, layout: Layout) -> list[str]:
@@ -55,6 +51,9 @@ def args_for(launch: Launch, framework: Framework, workload: Workload, layout: L
 
     args, recommended = given, Flags()
     for name, dimension in DIMENSIONS.items():
+        if workload.model.vision and name in CHOSEN_TO_FIT:
+            # The search has no savers for such a model, and the script may need its own.
+            continue
         wanted = dimension.write(framework, workload, layout, given)
         if not stays((name, *dimension.follows), dimension.flags):
             kept = dimension.kept(own, layout)
@@ -96,8 +95,7 @@ def _suited(t: Training, is_own: bool) -> Arguments:
             t = training(args, t.workload, t.version, t.layout)
     unsuited = [flag for check in failed(t) if check.refuses or not is_own for flag in check.flags]
     if not is_own:
-        written = as_written(t.workload, t.layout)
-        unsuited += [flag for each in KEPT_FEATURES if not each.suits(written) for flag in each.flags]
+        unsuited += [flag for each in KEPT_FEATURES if not each.suits(t.layout) for flag in each.flags]
     return args.without(*unsuited)
 
 
@@ -128,8 +126,8 @@ def _restaged(args: Arguments, version: Version, model: Model, layout: Layout, i
     if args.number("first-k-dense-replace", default=0) > 0:
         dense = model.dense_layers if model.experts else 0
         new = new.updated({"first-k-dense-replace": dense and new_real[dense - 1] + 1})
-    for flag in filter(args.has, _LAYER_COUNTS):
-        new = new.with_(flag, min(args.number(flag, default=0), count // layout.pp))
+    for flag in filter(new.has, (flag for each in LAYER_COUNTS for flag in each.flags)) if is_proxy else ():
+        new = new.with_(flag, min(new.number(flag, default=0), count // layout.pp))
     if not model.mtp_layers:
         new = new.without("mtp-num-layers", "num-nextn-predict-layers", "mtp-mem-efficient-logits")
     return new

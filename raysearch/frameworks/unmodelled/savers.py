@@ -6,7 +6,8 @@ from raysearch.job.arguments import Arguments
 
 
 def _recomputes_in_groups(args: Arguments) -> bool:
-    return args.get("recompute-granularity") == "full" and args.get("recompute-method") == "uniform"
+    is_uniform = args.get("recompute-granularity") == "full" and args.get("recompute-method") == "uniform"
+    return is_uniform and not args.has("swap-attention")
 
 
 def _of_recompute_in_groups(args: Arguments) -> tuple[float, float]:
@@ -16,11 +17,12 @@ def _of_recompute_in_groups(args: Arguments) -> tuple[float, float]:
 
 
 UNMODELLED = (
+    Unmodelled("An optimizer in virtual memory", "virtual-optimizer", state=(0.25, 1)),
     Unmodelled(
-        "A swapped optimizer",
-        "swap-optimizer virtual-optimizer",
-        settings="swap-optimizer-times",
-        state=(0.25, 1),
+        "A swap of other modules than attention",
+        "swap-modules!=input_norm,self_attention,post_attention_norm",
+        when=lambda args: args.has("swap-attention"),
+        activations=(0.2, 2),
     ),
     Unmodelled(
         "An optimizer on the host",
@@ -32,10 +34,10 @@ UNMODELLED = (
     ),
     Unmodelled(
         "Swapped or offloaded activations",
-        "swap-attention swap-layer-input smart-swap cpu-offloading cpu-offloading-num-layers!=0 "
+        "swap-layer-input smart-swap cpu-offloading cpu-offloading-num-layers!=0 "
         "fine-grained-activation-offloading adaptive-memory-optimization adaptive-recompute-device-swap "
         "adaptive-recompute-device-size!=-1",
-        settings="swap-modules cpu-offloading-* offload-modules min-offloaded-tensor-size fine-grained-offl* "
+        settings="cpu-offloading-* offload-modules min-offloaded-tensor-size fine-grained-offl* "
         "activation-offload-fraction delay-offload-* delta-offload-* adaptive-recompute-profiling-step",
         activations=(0.1, 1),
     ),
@@ -50,9 +52,8 @@ UNMODELLED = (
     ),
     Unmodelled(
         "Recompute within the experts",
-        "moe-layer-recompute moe-zero-memory!=disable moe-adaptive-recompute-activation moe-paged-stash "
-        "moe-unperm2-mem-optim-swap",
-        settings="moe-zero-memory-num-layers moe-adaptive-recompute-activation-scale moe-paged-stash-*",
+        "moe-layer-recompute moe-adaptive-recompute-activation moe-paged-stash moe-unperm2-mem-optim-swap",
+        settings="moe-adaptive-recompute-activation-scale moe-paged-stash-*",
         activations=(0.25, 1),
     ),
     Unmodelled(

@@ -17,13 +17,12 @@ _SPEED_UPS = {
     "use-ascend-mc2": (c.SP,),
     "context-parallel-kv-cache-policy context-parallel-cache-interval": (_CP,),
     "use-ulysses-allgather-kv": (c.ULYSSES,),
-    "recompute-in-advance": (c.INTERLEAVED, c.FULL_RECOMPUTE),
+    "recompute-in-advance": (c.INTERLEAVED,),
 }
 # Each of these saves memory, and needs one of the two kinds of overlap.
-_BESIDE_OVERLAP = (
-    *("moe-zero-memory", "moe-zero-memory-num-layers"),
-    *("moe-unperm2-mem-optim-swap", "mla-swap-core-attn-out"),
-)
+_KEPT_BESIDE_OVERLAP = ("moe-unperm2-mem-optim-swap", "mla-swap-core-attn-out")
+_BESIDE_OVERLAP = ("moe-zero-memory", "moe-zero-memory-num-layers", *_KEPT_BESIDE_OVERLAP)
+_ZERO_MEMORY = condition("--moe-zero-memory", "moe_zero_memory", least=1)
 
 
 def uses_dualpipev(t: Training) -> bool:
@@ -54,8 +53,10 @@ def _of_expert_overlap(t: Training) -> Iterator[Check]:
         f"moe-fb-overlap {savers}": tuple(forward_backward),
         f"moe-alltoall-overlap-comm {savers}": (c.EP,) if tp_is_free else (c.EP, c.NO_TP),
     }
-    saves_memory = any(args.has(flag) and args.get(flag) != "disable" for flag in _BESIDE_OVERLAP)
-    yield from of_table(args, overlaps, optional=not saves_memory)
+    for check in of_table(args, overlaps, optional=not args.has(*_KEPT_BESIDE_OVERLAP)):
+        yield check
+        # Other layouts may go without the overlap, but not those that save memory through it.
+        yield Check(check.limit.replace(where=(*check.limit.where, _ZERO_MEMORY)), refuses=False)
     yield from of_table(args, {"moe-alltoall-mc2": (c.NO_TP if is_sequential else c.NO_ETP,)}, optional=True)
     yield from of_table(args, {"moe-alltoall-mc2": (c.EP,)}, optional=True, refuses=False)
 
@@ -107,10 +108,12 @@ def checks(t: Training) -> Iterator[Check]:
     args = t.args
     yield from of_table(args, _MODES)
     yield from of_table(args, _SPEED_UPS, optional=True)
+    if not args.has("swap-attention"):
+        yield from of_table(args, {"recompute-in-advance": (c.FULL_RECOMPUTE,)}, optional=True)
     sends = {"optimize-send-recv-comm": (c.NOT_INTERLEAVED,)}
     yield from of_table(args, sends, optional=True, refuses=args.has("pipeline-model-parallel-layout"))
     if args.get("optimizer") != "dist_muon":
-        yield from of_table(args, {"swap-optimizer swap-optimizer-times": (c.SHARDED,)})
+        yield from of_table(args, {"swap-optimizer swap-optimizer-times": (c.SHARDED,)}, optional=True)
     yield from _of_attention(t)
     if uses_dualpipev(t):
         yield from _of_dualpipev(t)

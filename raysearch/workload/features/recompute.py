@@ -10,16 +10,12 @@ from raysearch.job.limit import Limit
 from raysearch.job.stages import layers_by_chunk
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
+from raysearch.workload.features import swap_attention
+from raysearch.workload.mindspeed import COUNTED_TOGETHER
 
 
 def _by_block(args: Arguments) -> bool:
     return args.text("recompute-method") == "block" and args.has("recompute-num-layers")
-
-
-def _swaps_and_recomputes(args: Arguments) -> bool:
-    """Beside swapping alone, the count says how many layers recompute their MLP."""
-    counts = args.has("recompute-num-layers") and not args.has("recompute-granularity")
-    return counts and args.has("swap-attention")
 
 
 def chunks_in_one(args: Arguments) -> int:
@@ -27,18 +23,18 @@ def chunks_in_one(args: Arguments) -> int:
     return 2 if args.get("schedules-method") == "dualpipev" else 1
 
 
-def as_written(workload: Workload, layout: Layout) -> Layout:
-    """MindSpeed's recompute of norms fails beside the uniform method, so there all layers are counted."""
+def _recomputes_only_mlps(layout: Layout) -> bool:
+    """Of a layout that is typed as its script reads. `swap_attention` then holds the recompute."""
+    return layout.recompute == "full" and bool(layout.setting("swap_attention"))
+
+
+def _as_written(workload: Workload, layout: Layout) -> Layout:
+    """Two of MindSpeed's features fail beside the uniform method, so there all layers are counted."""
     uniform = layout.recompute == "full" and not layout.recompute_num_layers
-    if not uniform or workload.model.vision or not _recomputes_norms(workload):
+    needs_block = layout.setting("recompute_norm") or layout.setting("recompute_in_advance")
+    if not (uniform and needs_block) or workload.model.vision:
         return layout
     return layout.replace(recompute_num_layers=max(layers_by_chunk(workload.model, layout)))
-
-
-def _recomputes_norms(workload: Workload) -> bool:
-    options = workload.stack
-    is_partial = any("--recompute-norm" in each.flags for each in options.ignored)
-    return is_partial or "recompute-norm" in options.features
 
 
 class Recompute(Feature):
@@ -49,16 +45,8 @@ class Recompute(Feature):
     companions = (
         *("recompute-method", "recompute-num-layers", "recompute-modules", "recompute-activations"),
         *("checkpoint-activations", "moe-layer-recompute", "enable-recompute-layers-per-pp-rank"),
-        "recompute-in-advance",
     )
-    follows = (
-        "recompute_num_layers",
-        "pp",
-        "vpp",
-        "first_stage_layers",
-        "last_stage_layers",
-        "language_layers",
-    )
+    follows = COUNTED_TOGETHER
     searched = True
     acts_on = ("core attention",)
 
@@ -70,9 +58,6 @@ class Recompute(Feature):
         own = self.read(args, Layout())
         if own == "selective" and set(args.values("recompute-modules")) - {"core_attn"}:
             yield Limit(quantity=self.name, least=SELECTIVE, because="--recompute-modules needs recompute")
-        if own == "none" and _swaps_and_recomputes(args):
-            because = "--swap-attention with --recompute-num-layers has a recompute of its own"
-            yield Limit(quantity=self.name, most=NO_RECOMPUTE, because=because)
 
     def kept(self, own: Layout, layout: Layout) -> tuple[str, ...]:
         if layout.recompute == "full":
@@ -86,23 +71,24 @@ class Recompute(Feature):
         granularity = args.text("recompute-granularity")
         if args.has("recompute-activations") or granularity == "selective":
             return "selective"
-        if granularity != "full" and not args.has("checkpoint-activations"):
+        is_full = granularity == "full" or args.has("checkpoint-activations")
+        if not is_full or args.has(swap_attention.FLAG):
             return "none"
         return "none" if _by_block(args) and not args.number("recompute-num-layers") else "full"
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         if layout.recompute != "full":
-            swaps = layout.recompute == "none" and _swaps_and_recomputes(given)
-            return {
-                "recompute-granularity": layout.recompute == "selective" and "selective",
-                "recompute-num-layers": swaps and given.get("recompute-num-layers"),
-            }
-        layout = as_written(workload, layout)
+            selective: Flags = {"recompute-granularity": layout.recompute == "selective" and "selective"}
+            return selective | swap_attention.recompute_flags(layout)
+        layout = _as_written(workload, layout)
         return {
             "recompute-granularity": "full",
             "recompute-method": "block" if layout.recompute_num_layers else "uniform",
             "recompute-num-layers": -(-(layout.recompute_num_layers or 1) // chunks_in_one(given)),
         }
+
+    def completed(self, workload: Workload, layout: Layout) -> str:
+        return "none" if _recomputes_only_mlps(layout) else layout.recompute
 
     def transform(self, b: Builder, setting: Num) -> None:
         b.checkpoint(setting == SELECTIVE)
@@ -129,6 +115,9 @@ class RecomputedLayers(Feature):
         if args.has("enable-recompute-layers-per-pp-rank"):
             return -(-count // layout.vpp)
         return count * chunks_in_one(args)
+
+    def completed(self, workload: Workload, layout: Layout) -> int | None:
+        return None if _recomputes_only_mlps(layout) else layout.recompute_num_layers
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         if (chunks := chunks_in_one(args)) > 1:

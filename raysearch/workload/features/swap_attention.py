@@ -1,0 +1,163 @@
+"""MindSpeed's --swap-attention, beside which the flags of full recompute recompute only the MLP.
+
+With `block` the first layers are swapped and recomputed, and the others are left alone. With `uniform` all
+are. With a count and no method all are swapped, and the first are recomputed.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from raysearch.job import Framework, Job, Layout, Workload
+from raysearch.job.arguments import Arguments, Flags
+from raysearch.job.dimension import Rule
+from raysearch.job.layouts import FULL, Num
+from raysearch.job.limit import Limit
+from raysearch.workload import mindspeed
+from raysearch.workload.block import Tensor
+from raysearch.workload.builder import Builder
+from raysearch.workload.feature import LayerCount, Saver
+from raysearch.workload.spans import recompute_span
+
+FLAG, _COUNT = "swap-attention", "recompute-num-layers"
+WITH_MLP = 2
+_LEAST_BYTES = 2**19
+# The norm before attention is not swapped, and neither are slices or what has no gradient.
+_STAY = ("input norm input", "qkv", "dropout mask")
+
+
+def recompute_flags(layout: Layout) -> Flags:
+    """What selects the layers that it acts on."""
+    if layout.setting(SwapAttention.name) != WITH_MLP:
+        return {}
+    if count := layout.setting(RecomputedMlps.name):
+        return {_COUNT: count}
+    count = layout.setting(SwappedLayers.name)
+    method = "block" if count else "uniform"
+    return {"recompute-granularity": "full", "recompute-method": method, _COUNT: count or 1}
+
+
+def _counted(args: Arguments, layout: Layout, method: str) -> int:
+    applies = args.has(FLAG) and args.text("recompute-method") == method
+    return mindspeed.layers_of_a_chunk(args, _COUNT, layout) if applies else 0
+
+
+class SwapAttention(Saver):
+    """What attention saves waits on the host. With 2 the MLP is recomputed as well."""
+
+    name = "swap_attention"
+    spelling = {"mindspeed": FLAG}
+    follows = mindspeed.COUNTED_TOGETHER
+    is_switch = False
+    acts_on = ("core attention", "activation", "router")
+    rules = (
+        Rule(
+            lambda w, x: (x.column("swap_attention") > 0) & (x.recompute == FULL),
+            lambda w, x: "swap_attention excludes full recompute; swap_attention=2 recomputes the MLP",
+        ),
+        Rule(
+            lambda w, x: x.column("swap_attention") > WITH_MLP,
+            lambda w, x: "swap_attention should be 1, or 2 to recompute the MLP as well",
+        ),
+    )
+
+    def values(self, job: Job) -> Sequence[int]:
+        return (0, 1, WITH_MLP) if any(super().values(job)) else (0,)
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        if job.framework != "mindspeed":
+            return
+        refused = r"schedules-method .*|moe-fb-overlap|enable-high-availability"
+        # It expects each backward pass in the usual schedule's order, and after its own forward pass.
+        other_passes = r"microbatch-group-size-.*|stage (?!sft$).*|mla-zero-memory|recompute-mla-up-proj"
+        yield from mindspeed.not_added_beside(
+            self, args, mindspeed.OTHER_LAYERS, refused, other_passes, "swap-modules .*"
+        )
+        if not job.workload.stack.flash_attention:
+            yield from mindspeed.not_added(self, args, "attention without --use-flash-attn")
+        if job.workload.model.mtp_layers:
+            yield from mindspeed.not_added(self, args, "multi-token prediction")
+        yield mindspeed.not_where(self, "selective recompute", mindspeed.at_least("selective"))
+        yield mindspeed.not_where(self, "uneven stages", *mindspeed.LISTED_STAGES)
+        yield mindspeed.not_where(self, "moe zero memory", mindspeed.at_least("moe_zero_memory"), most=1)
+
+    def read(self, args: Arguments, layout: Layout) -> int:
+        if not args.has(FLAG):
+            return 0
+        method = args.text("recompute-method")
+        if method == "uniform" or args.number(_COUNT, default=0) > 0:
+            return WITH_MLP
+        return int(method != "block")
+
+    def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        """`Recompute` writes the rest."""
+        return {FLAG: layout.setting(self.name) > 0} if framework == "mindspeed" else {}
+
+    def completed(self, workload: Workload, layout: Layout) -> int:
+        setting: int = layout.setting(self.name)
+        return WITH_MLP if setting and layout.recompute == "full" else setting
+
+    def finish(self, b: Builder, setting: Num) -> None:
+        if b.block.named("core attention"):
+            _swap(b, setting > 0)
+        elif b.block.named("fc1", "router", "dispatch"):
+            mlp = (module for module in b.block if module.name not in ("pre-mlp norm", "residual"))
+            recompute_span(b, mlp, setting == WITH_MLP, kept="pre-mlp norm")
+
+
+def _swap(b: Builder, where: Num) -> None:
+    """The tensors leave while the MLP runs forward, and come back while it runs backward."""
+    sizes: dict[str, Num] = {}
+    for tensor in b.block.tensors:
+        stays = tensor.name in _STAY or tensor.name.endswith(("statistics", "cosines and sines"))
+        if tensor.lifetime == "saved" and not stays:
+            sizes[tensor.name] = np.maximum(sizes.get(tensor.name, 0), tensor.bytes * tensor.kept)
+    total, flops = np.maximum(sum(sizes.values()), 1), _mlp_flops(b)
+    b.begin("swap")
+    for name, size in sizes.items():
+        window = flops * size / total
+        moved = b.offload(name, where & (size >= _LEAST_BYTES), window, 2 * window)
+        b.module.tensors.append(Tensor(name, moved, "byte", "staging"))
+
+
+def _mlp_flops(b: Builder) -> Num:
+    model, experts = b.model, b.model.experts
+    width = model.ffn_hidden_size
+    if experts:
+        width = experts.topk * experts.ffn_hidden_size + experts.shared_ffn_hidden_size
+    return 2 * (3 if model.gated else 2) * b.tokens * model.hidden_size * width / b.tp
+
+
+class SwappedLayers(LayerCount):
+    """With swap_attention=2, how many of each chunk's layers are swapped and recomputed; 0 is all."""
+
+    name, of = "swap_attention_num_layers", "swap_attention"
+    rules = (mindspeed.only_with(name, of, WITH_MLP),)
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        return mindspeed.of_layer_count(self, job, args)
+
+    def read(self, args: Arguments, layout: Layout) -> int:
+        return _counted(args, layout, "block")
+
+    def completed(self, workload: Workload, layout: Layout) -> int:
+        return int((layout.setting(self.of) and layout.recompute_num_layers) or layout.setting(self.name))
+
+
+class RecomputedMlps(LayerCount):
+    """With swap_attention=2, on how many of each chunk's layers the MLP is recomputed; 0 is all."""
+
+    name, of, otherwise = "swap_attention_mlp_layers", "swap_attention", 1
+    rules = (
+        mindspeed.only_with(name, of, WITH_MLP),
+        Rule(
+            lambda w, x: x.column("swap_attention_mlp_layers") * x.column(SwappedLayers.name) > 0,
+            lambda w, x: "swap_attention_mlp_layers excludes swap_attention_num_layers",
+        ),
+    )
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        return mindspeed.of_layer_count(self, job, args)
+
+    def read(self, args: Arguments, layout: Layout) -> int:
+        return _counted(args, layout, "")
