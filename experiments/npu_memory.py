@@ -111,7 +111,9 @@ def allocator_peak_bytes(stack: MindSpeed, args: Sequence[str], devices: int) ->
         variables = {
             **{"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": devices},
             **{"RAYSEARCH_SCRATCH": scratch, "RAYSEARCH_EVENTS_FD": pipe.fileno(), "NULL_CANN_ALONE": 1},
-            **{"CUDA_DEVICE_MAX_CONNECTIONS": 1, "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"},
+            "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
+            # FSDP refuses a single connection.
+            "CUDA_DEVICE_MAX_CONNECTIONS": 8 if any("fsdp" in word for word in args) else 1,
             "PATH": f"{stack.python.parent}:{os.environ['PATH']}",
         }
         command = shlex.join([str(stack.python), "-c", START, "pretrain_gpt.py", *args])

@@ -27,6 +27,7 @@ OTHER_LAYERS = (
     r"|lora-target-modules .*|enable-mhc|n-hash-layers .*|share-kvstates|enable-dsa-indexer|fp8-format .*"
     r"|recompute-in-bubble|adaptive-(recompute|memory).*|smart-swap|swap-layer-input|use-nanopipe"
     r"|compress-(dense|activation) .*|layerwise-disaggregated-training|moe-layer-recompute"
+    r"|recompute-modules (?!core_attn$).*"
     # MindSpeed divides by the layers of a chunk, which only the other spelling gives it.
     r"|num-virtual-stages-per-pipeline-rank .*|pipeline-(model-parallel-layout|num-transformer-layers) .*"
 )

@@ -25,34 +25,26 @@ UNMODELLED = (
         activations=(0.2, 2),
     ),
     Unmodelled(
-        "An optimizer on the host",
-        "optimizer-cpu-offload",
-        settings="optimizer-offload-fraction use-torch-optimizer-for-cpu-offload no-pin-cpu-* "
-        "overlap-cpu-optimizer-d2h-h2d",
-        state=(0.25, 1),
-        doubt=LARGE,
+        "Swapped or offloaded activations",
+        "swap-layer-input smart-swap cpu-offloading adaptive-memory-optimization "
+        "adaptive-recompute-device-swap adaptive-recompute-device-size!=-1",
+        settings="cpu-offloading-* adaptive-recompute-profiling-step",
+        activations=(0.1, 1),
     ),
     Unmodelled(
-        "Swapped or offloaded activations",
-        "swap-layer-input smart-swap cpu-offloading cpu-offloading-num-layers!=0 "
-        "fine-grained-activation-offloading adaptive-memory-optimization adaptive-recompute-device-swap "
-        "adaptive-recompute-device-size!=-1",
-        settings="cpu-offloading-* offload-modules min-offloaded-tensor-size fine-grained-offl* "
-        "activation-offload-fraction delay-offload-* delta-offload-* adaptive-recompute-profiling-step",
-        activations=(0.1, 1),
+        "Offload of only part of the listed modules",
+        r"activation-offload-fraction!=1(\.0)? min-offloaded-tensor-size!=1048576 "
+        "delta-offload-bytes-across-pp-ranks!=0",
+        settings="fine-grained-offloading-* delay-offload-*",
+        when=lambda args: args.has("fine-grained-activation-offloading"),
+        activations=(1, 2),
     ),
     Unmodelled(
         "Compressed activations", "compress-activation=.+ compress-dense!=disable", activations=(0.6, 1)
     ),
     Unmodelled(
-        "Recompute of chosen modules",
-        "recompute-modules!=core_attn",
-        when=lambda args: args.get("recompute-granularity") != "full",
-        activations=(0.15, 1),
-    ),
-    Unmodelled(
         "Recompute within the experts",
-        "moe-layer-recompute moe-adaptive-recompute-activation moe-paged-stash moe-unperm2-mem-optim-swap",
+        "moe-adaptive-recompute-activation moe-paged-stash moe-unperm2-mem-optim-swap",
         settings="moe-adaptive-recompute-activation-scale moe-paged-stash-*",
         activations=(0.25, 1),
     ),

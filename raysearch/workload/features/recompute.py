@@ -11,6 +11,7 @@ from raysearch.job.stages import layers_by_chunk
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
 from raysearch.workload.features import swap_attention
+from raysearch.workload.features.recompute_modules import MODULE_SAVERS, listed_modules, selective_flags
 from raysearch.workload.mindspeed import COUNTED_TOGETHER
 
 
@@ -46,31 +47,26 @@ class Recompute(Feature):
         *("recompute-method", "recompute-num-layers", "recompute-modules", "recompute-activations"),
         *("checkpoint-activations", "moe-layer-recompute", "enable-recompute-layers-per-pp-rank"),
     )
-    follows = COUNTED_TOGETHER
+    follows = (*COUNTED_TOGETHER, *MODULE_SAVERS)
     searched = True
     acts_on = ("core attention",)
 
     def values(self, job: Job) -> Sequence[int]:
         return (NO_RECOMPUTE, SELECTIVE, FULL)
 
-    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
-        """What else the script recomputes is not counted, and the job may need it to fit."""
-        own = self.read(args, Layout())
-        if own == "selective" and set(args.values("recompute-modules")) - {"core_attn"}:
-            yield Limit(quantity=self.name, least=SELECTIVE, because="--recompute-modules needs recompute")
-
     def kept(self, own: Layout, layout: Layout) -> tuple[str, ...]:
         if layout.recompute == "full":
             return ()
-        return self.flags if layout.recompute == own.recompute == "selective" else ("moe-layer-recompute",)
+        same_modules = all(own.setting(name) == layout.setting(name) for name in MODULE_SAVERS)
+        return self.flags if same_modules and layout.recompute == own.recompute == "selective" else ()
 
     def read(self, args: Arguments, layout: Layout) -> str:
         if args.has("recompute-in-bubble"):
             # It sets full recompute itself, and then skips that for most micro-batches.
             return "none"
         granularity = args.text("recompute-granularity")
-        if args.has("recompute-activations") or granularity == "selective":
-            return "selective"
+        if modules := listed_modules(args):
+            return "selective" if "core_attn" in modules else "none"
         is_full = granularity == "full" or args.has("checkpoint-activations")
         if not is_full or args.has(swap_attention.FLAG):
             return "none"
@@ -78,8 +74,7 @@ class Recompute(Feature):
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         if layout.recompute != "full":
-            selective: Flags = {"recompute-granularity": layout.recompute == "selective" and "selective"}
-            return selective | swap_attention.recompute_flags(layout)
+            return selective_flags(layout, given) | swap_attention.recompute_flags(layout)
         layout = _as_written(workload, layout)
         return {
             "recompute-granularity": "full",

@@ -11,7 +11,7 @@ from raysearch.workload.feature import LayerCount, Saver
 _FLAG, _COUNT = "recompute-norm", "recompute-norm-num-layers"
 # It gives each layer a forward pass of its own, which would silently leave out the scaling, fails on the
 # tokens that MTP hands to a layer, and knows only some of Transformer Engine's fused norms.
-_NOT_IN_ITS_FORWARD = r"scale-depth .*|transformer-impl transformer_engine|recompute-modules .*"
+_NOT_IN_ITS_FORWARD = r"scale-depth .*|transformer-impl transformer_engine"
 
 
 class RecomputeNorm(Saver):

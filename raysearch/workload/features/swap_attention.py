@@ -11,7 +11,7 @@ import numpy as np
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule
-from raysearch.job.layouts import FULL, Num
+from raysearch.job.layouts import FULL, SELECTIVE, Num
 from raysearch.job.limit import Limit
 from raysearch.workload import mindspeed
 from raysearch.workload.block import Tensor
@@ -54,6 +54,10 @@ class SwapAttention(Saver):
         Rule(
             lambda w, x: (x.column("swap_attention") > 0) & (x.recompute == FULL),
             lambda w, x: "swap_attention excludes full recompute; swap_attention=2 recomputes the MLP",
+        ),
+        Rule(
+            lambda w, x: (x.column("swap_attention") == WITH_MLP) & (x.recompute == SELECTIVE),
+            lambda w, x: "swap_attention=2 excludes selective recompute",
         ),
         Rule(
             lambda w, x: x.column("swap_attention") > WITH_MLP,
