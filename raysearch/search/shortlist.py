@@ -61,7 +61,7 @@ def shortlist(
 ) -> Layouts:
     """Up to `count` layouts, the fastest first, and none of the families of `without`.
 
-    `fold` leaves out each variant of a faster layout that saves little or no memory.
+    `fold` leaves out each variant of a faster layout that saves little or no memory, or needs savers to fit.
     """
     pruner, found = Pruner(estimator, space), _Found(estimator, space, count, without, fold)
     floors_s = [pruner.floor_s(rows) for rows in pruner.groups]
@@ -168,17 +168,17 @@ class _Found:
         open_split = x.column("to_balance") > 0
         done, needs_savers = self._savers.sorted_out(x.take(~open_split))
         listed = balanced(self._estimator, self._job, self._savers, x.take(open_split))
-        self._queue(Layouts.joined([done, needs_savers.with_(needs_savers=1), listed]))
+        self._queue(Layouts.joined([done, needs_savers.with_(needs_savers=1, is_open=1), listed]))
         size = max(_SIMULATED_AT_ONCE, 2 * self._count)
         while len(x := self._most_promising(size)):
-            time_s, is_open = self._time_s_of(x, "simulated"), x.column("needs_savers") > 0
+            time_s, is_open = self._time_s_of(x, "simulated"), x.column("is_open") > 0
             self._record(x.take(~is_open), time_s[~is_open])
-            is_open &= time_s <= self._best_of_family_s(x.column("family"))
+            is_open &= time_s <= self._rival_s(x)
             # What is known of a layout's time holds for all its ways to fit.
             late, now = is_open & (time_s > self.bar_s), is_open & (time_s <= self.bar_s)
             self._queue(x.take(late), time_s[late])
             if now.any():
-                ways = self._savers.ways_to_fit(x.take(now).with_(needs_savers=0, origin=np.flatnonzero(now)))
+                ways = self._savers.ways_to_fit(x.take(now).with_(is_open=0, origin=np.flatnonzero(now)))
                 self._queue(ways.without("origin"), time_s[ways.column("origin")])
             size *= 4
 
@@ -190,16 +190,29 @@ class _Found:
         self._bound_s = np.append(self._bound_s, np.maximum(self._time_s_of(x, "bound"), least_s))
 
     def _most_promising(self, most: int) -> Layouts:
-        """Takes them from the queue, and drops from it what a layout of the same family has beaten."""
+        """Takes them from the queue, and drops from it what a rival has beaten."""
         x, bound_s, order = self._pending, self._bound_s, np.argsort(self._bound_s, kind="stable")
-        order = order[bound_s[order] <= self._best_of_family_s(x.column("family")[order])]
+        order = order[bound_s[order] <= self._rival_s(x)[order]]
         now, left = np.split(order, [min(most, int((bound_s[order] <= self.bar_s).sum()))])
         self._pending, self._bound_s = x.take(left), bound_s[left]
         return x.take(now)
 
-    def _best_of_family_s(self, families: Ints) -> Floats:
-        best = dict(zip(self._layouts.column("family").tolist(), self._time_s.tolist(), strict=True))
-        return np.array([best.get(each, np.inf) for each in families.tolist()])
+    def _rival_s(self, x: Layouts) -> Floats:
+        """The time beyond which each is of no use, however few layouts there are."""
+        rival_s = self._best_s(x, "family")
+        if self._fold:
+            rival_s = np.where(
+                x.column("needs_savers"), np.minimum(rival_s, self._best_s(x, *DEGREES)), rival_s
+            )
+        return rival_s
+
+    def _best_s(self, x: Layouts, *names: str) -> Floats:
+        """For each, the best time so far among the layouts that agree with it in these."""
+        columns = {name: np.append(self._layouts.column(name), x.column(name)) for name in names}
+        rows, group = Layouts(len(self._layouts) + len(x), columns).distinct(*names)
+        best_s = np.full(len(rows), np.inf)
+        np.minimum.at(best_s, group[: len(self._layouts)], self._time_s)
+        return best_s[group[len(self._layouts) :]]
 
     def _record(self, x: Layouts, time_s: Floats) -> None:
         estimator, workload = self._estimator, self._job.workload
@@ -215,13 +228,15 @@ class _Found:
         self._layouts, self._time_s, shown = x.take(order), time_s[order], np.ones(len(order), bool)
         if self._fold:
             self._peak_bytes = np.hstack([self._peak_bytes, estimator.peak_ranges(workload, new)])[:, order]
-            shown = ~folded(self._layouts, self._peak_bytes)
+            is_first = np.isin(np.arange(len(order)), [rows[0] for rows in self._layouts.groups(*DEGREES)])
+            shown = is_first | (self._layouts.column("needs_savers") == 0)
+            shown[shown] = ~folded(self._layouts.take(shown), self._peak_bytes[:, shown])
         self._listed = np.flatnonzero(shown)[: self._count]
 
 
 def _plain(x: Layouts) -> Layouts:
     """Without the search's own columns."""
-    return x.without("family", "to_balance", "needs_savers")
+    return x.without("family", "to_balance", "needs_savers", "is_open")
 
 
 def _penalty(x: Layouts) -> Floats:
