@@ -13,6 +13,9 @@ from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import by_schedule
 from raysearch.workload.builder import Builder
 
+# An fp32 weight and Adam's two moments.
+_STATE_BYTES = 12
+
 
 class _Moment(NamedTuple):
     activations: Num
@@ -27,6 +30,9 @@ def host_bytes(c: Costs) -> Floats:
     if not c.layers.footprints.host_bytes.any():
         return np.broadcast_to(c.state.on_host, c.stages.index.shape)
     saved = np.einsum("kcn,kn->cn", contents.layers - contents.recomputed, c.footprints.host_bytes)
+    for others, exempt in zip(c.exempt_layers, contents.exempt, strict=True):
+        change = others.footprints.host_bytes.take(others.row, 1) - c.footprints.host_bytes
+        saved += np.einsum("kcn,kn->cn", exempt - contents.recomputed, change)
     return np.asarray(c.state.on_host + saved * _chunks_in_flight(c) / x.vpp)
 
 
@@ -82,9 +88,14 @@ def memory_parts(c: Costs) -> Floats:
     transfers = np.einsum("kcn,kn->cn", np.minimum(c.stages.contents.crossings[:, FORWARD], 1), sent)
     transfers *= by_schedule(x, lambda schedule: schedule.receive_buffers(x, c.has_loss))
     update = state.update
+    if np.any(state.visiting) or not workload.stack.fused_kernels:
+        largest = (present * c.footprints.largest_parameter[:, None]).max(0)
+    if np.any(state.visiting):
+        # The state comes over in whole tensors.
+        one_tensor = np.minimum(_STATE_BYTES * largest, state.on_host)
+        update = update + np.maximum(state.visiting, one_tensor * (state.visiting > 0))
     if not workload.stack.fused_kernels:
         # Clipping makes an fp32 copy of one gradient at a time, or of this rank's part of them all.
-        largest = (present * c.footprints.largest_parameter[:, None]).max(0)
         update = update + np.minimum(4 * largest, state.by_name["moments"] / 2)
     if c.hardware.device == "cpu":
         # gloo's reduce-scatter works on a copy of the whole gradient buffer.

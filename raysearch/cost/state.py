@@ -17,6 +17,8 @@ class State(NamedTuple):
     persistent: Floats
     update: Floats
     on_host: Floats
+    visiting: Floats
+    """The part of what is on the host that the update has on the device at once."""
 
 
 def state_of(workload: Workload, x: Layouts, replicas: Num, counts: Mapping[bool, Sequence[Floats]]) -> State:
@@ -28,6 +30,6 @@ def state_of(workload: Workload, x: Layouts, replicas: Num, counts: Mapping[bool
             for tensor in parameter_state(workload, x, own, trained).tensors:
                 size = count * tensor.bytes
                 by_lifetime[tensor.lifetime] += size
-                if tensor.lifetime != "on host":
+                if tensor.lifetime in ("persistent", "update"):
                     by_name[tensor.name] += size
-    return State(by_name, by_lifetime["persistent"], by_lifetime["update"], by_lifetime["on host"])
+    return State(by_name, *(by_lifetime[each] for each in ("persistent", "update", "on host", "temporary")))

@@ -60,7 +60,9 @@ class Savers:
         if _RECOMPUTED not in self._job.fix:
             x = x.with_(recompute_num_layers=0)
         x = self._with_least_recompute(self.with_each_legal_set(x), self._fits)
-        is_on = np.array([x.column(each.of) > each.otherwise for each in self._counts]).reshape(-1, len(x))
+        is_on = np.array([x.column(each.of) > each.otherwise for each in self._counts]).reshape(
+            len(self._counts), len(x)
+        )
         found, places = [x.take(slice(0))], np.zeros((0, len(self._counts)), np.int64)
         for own in np.unique(is_on, axis=1).T if len(x) else ():
             rows = x.take((own == is_on.T).all(1))

@@ -10,11 +10,15 @@ from raysearch.workload.feature import Feature, LayerCount, Saver
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
-_KINDS = [kind for base in (Feature, Saver, LayerCount) for kind in base.__subclasses__()]
+
+def _declared(base: type[Feature]) -> set[type[Feature]]:
+    """Its subclasses at any depth, but for those that only share code and have no name."""
+    found = {kind for kind in base.__subclasses__() if hasattr(kind, "name")}
+    return found.union(*map(_declared, base.__subclasses__()))
+
+
 FEATURES = tuple(
-    sorted(
-        (kind() for kind in _KINDS if hasattr(kind, "name")), key=lambda f: (not f.in_parallel_config, f.name)
-    )
+    sorted((kind() for kind in _declared(Feature)), key=lambda f: (not f.in_parallel_config, f.name))
 )
 """In the order in which they are chosen and applied."""
 SAVERS = tuple(each for each in FEATURES if isinstance(each, Saver))
