@@ -42,5 +42,7 @@ MODELS = {
         [{**EP, **LEVEL_0}, {**EP, **LEVEL_1, "moe_zero_memory_num_layers": 2, **NORM}],
     ),
     "latent": (_LATENT, [{**EP, **ACTIVATION, **NORM}, {**EP, **SWAP}]),
+    "latent, zero memory": (f"{_LATENT} --mla-zero-memory", [EP]),
+    "latent, up-projection": (f"{_LATENT} --recompute-mla-up-proj", [EP]),
     "overlapped latent": (f"{_LATENT} --moe-alltoall-overlap-comm", [{**EP, **LEVEL_0}, {**EP, **LEVEL_1}]),
 }

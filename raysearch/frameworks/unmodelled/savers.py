@@ -1,7 +1,7 @@
 """Memory savers that are not modelled."""
 
 from raysearch.frameworks.switches import real_number
-from raysearch.frameworks.unmodelled.declaration import LARGE, SLIGHT, Unmodelled
+from raysearch.frameworks.unmodelled.declaration import SLIGHT, Unmodelled
 from raysearch.job.arguments import Arguments
 
 
@@ -50,7 +50,7 @@ UNMODELLED = (
     ),
     Unmodelled(
         "Savers within latent attention",
-        "recompute-mla-up-proj mla-zero-memory mla-swap-core-attn-out mla-fa-divide-qk",
+        "mla-swap-core-attn-out mla-fa-divide-qk",
         activations=(0.4, 1),
         doubt=SLIGHT,
     ),

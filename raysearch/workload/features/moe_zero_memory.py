@@ -11,6 +11,7 @@ from raysearch.workload import mindspeed
 from raysearch.workload.block import Calls, Collective, Module
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import LayerCount, Saver
+from raysearch.workload.spans import repeat
 
 _FLAG, _COUNT = "moe-zero-memory", "moe-zero-memory-num-layers"
 _LEVELS = ("disable", "level0", "level1")
@@ -79,7 +80,8 @@ class MoeZeroMemory(Saver):
         where = (setting > 0) & (b.x.column("recompute_activation_function") == 0)
         b.module = activation
         b.discard_output(where)
-        _recompute_product(b, first, setting == _LEVEL_1)
+        repeat(first, setting == _LEVEL_1)
+        _discard(b, first.name, setting == _LEVEL_1)
         if routed:
             _send_again(b, first, setting)
 
@@ -93,12 +95,6 @@ def _discard(b: Builder, name: str, where: Num) -> None:
             tensor.kept = np.logical_and(tensor.kept, np.logical_not(where))
         elif tensor.lifetime == "temporary":
             tensor.elements = tensor.elements + remade
-
-
-def _recompute_product(b: Builder, module: Module, where: Num) -> None:
-    for work in module.work:
-        work.calls = work.calls._replace(recompute=work.calls.recompute + work.calls.forward * where)
-    _discard(b, module.name, where)
 
 
 def _send_again(b: Builder, first: Module, setting: Num) -> None:

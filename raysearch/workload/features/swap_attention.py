@@ -17,7 +17,7 @@ from raysearch.workload import mindspeed
 from raysearch.workload.block import Tensor
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import LayerCount, Saver
-from raysearch.workload.spans import recompute_span
+from raysearch.workload.spans import run_again
 
 FLAG, _COUNT = "swap-attention", "recompute-num-layers"
 WITH_MLP = 2
@@ -105,8 +105,8 @@ class SwapAttention(Saver):
         if b.block.named("core attention"):
             _swap(b, setting > 0)
         elif b.block.named("fc1", "router", "dispatch"):
-            mlp = (module for module in b.block if module.name not in ("pre-mlp norm", "residual"))
-            recompute_span(b, mlp, setting == WITH_MLP, kept="pre-mlp norm")
+            mlp = [module for module in b.block if module.name not in ("pre-mlp norm", "residual")]
+            run_again(b, mlp, setting == WITH_MLP, mlp[0].inputs)
 
 
 def _swap(b: Builder, where: Num) -> None:
