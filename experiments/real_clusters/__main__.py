@@ -16,6 +16,7 @@ import memory
 import replay
 import speed
 import sweeps
+import vendors
 
 
 def table(*rows: tuple[object, ...]) -> None:
@@ -64,6 +65,22 @@ def memory_figures(data: Path) -> None:
     table(("data", "rows left out", "why"), *left_out)
 
 
+def vendor_figures(data: Path) -> None:
+    figures = {
+        name: vendors.summary(vendors.answers(data / "runs" / f"{name}.csv")) for name in vendors.TABLES
+    }
+    columns = next(iter(figures.values()))
+    table(("data", *columns), *((name, *each.values()) for name, each in figures.items()))
+    print("All of these really fitted. Any verdict but `fits` counts as not fitting.\n")
+    verdicts = ("fits", "tight", "unknown", "too_large", "refused")
+    statuses = {"oom": "ran out of memory", "error": "crashed or ran out of memory"}
+    rows = [
+        (statuses[status], counts.total(), *(counts[verdict] for verdict in verdicts))
+        for status, counts in vendors.failed_runs(data / "runs").items()
+    ]
+    table(("runs of all tables that", "rows", *verdicts), *rows)
+
+
 def kernel_figures(data: Path) -> None:
     rows = [
         (name, count, len(points) - count, *kernels.held_out(preset, count, points).values())
@@ -96,6 +113,7 @@ def speed_figures(data: Path) -> None:
 PARTS = {
     "time": step_time,
     "memory": memory_figures,
+    "vendors": vendor_figures,
     "kernels": kernel_figures,
     "replay": replay_figures,
     "speed": speed_figures,
