@@ -23,6 +23,8 @@ def _kept_features(args: Arguments) -> tuple[str, ...]:
 
 def _grad_dtype(args: Arguments) -> str | None:
     dtype, accumulates_in_fp32 = dtype_of(args), args.has("accumulate-allreduce-grads-in-fp32")
+    if args.has("quant-grads") and dtype != "fp32":
+        return "fp16"
     narrow_main_grads = args.get("main-grads-dtype") == "bf16" and not accumulates_in_fp32
     if dtype == "bf16" and (args.has("grad-reduce-in-bf16") or narrow_main_grads):
         return "bf16"

@@ -18,7 +18,8 @@ DENSE = (
     f"--num-layers {LAYERS} --hidden-size {HIDDEN} --ffn-hidden-size {FFN} --num-attention-heads 16 --swiglu "
     f"--bf16 --position-embedding-type rope --vocab-size 65536 --seq-length {TOKENS} --global-batch-size 32 "
     "--micro-batch-size 1 --normalization RMSNorm --disable-bias-linear "
-    "--untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0 --use-distributed-optimizer"
+    "--untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0 "
+    "--use-distributed-optimizer"
 )
 EXPERTS = (
     f"{DENSE} --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 1024 --moe-grouped-gemm "
