@@ -3,13 +3,16 @@
 import ast
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 
 from raysearch.errors import InputError
 from raysearch.job.arguments import Arguments, whole_numbers
 from raysearch.job.model import MAX_LAYERS
+from raysearch.job.stages import across_chunks
 from raysearch.workload.features.recompute import chunks_in_one
 
 END_FLAGS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
+PER_RANK = "enable-recompute-layers-per-pp-rank"
 _MOST_ITEMS = 8 * MAX_LAYERS
 _REPEATED = re.compile(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,5})")
 
@@ -120,7 +123,8 @@ def _from_counts(args: Arguments, pp: int) -> tuple[int, list[int]]:
     return vpp, sizes
 
 
-def chunks(args: Arguments, pp: int) -> Chunks:
+def _slots(args: Arguments, pp: int) -> tuple[int, list[int]]:
+    """vpp, and each chunk's layers with its no-ops."""
     if args.has("pipeline-model-parallel-layout"):
         sizes = _from_layout_text(args.text("pipeline-model-parallel-layout"))
         vpp = max(len(sizes) // pp, 1)
@@ -131,6 +135,11 @@ def chunks(args: Arguments, pp: int) -> Chunks:
         vpp, sizes = 1, whole_numbers(args.text("num-layer-list"), "num-layer-list")
     else:
         vpp, sizes = _from_counts(args, pp)
+    return vpp, sizes
+
+
+def chunks(args: Arguments, pp: int) -> Chunks:
+    vpp, sizes = _slots(args, pp)
     if len(sizes) != pp * vpp or sum(sizes) != padded_count(args) or min(sizes) < 0:
         return Chunks(vpp, ())
     if args.get("schedules-method") == "dualpipev" and vpp == 1 and sizes[0] % 2 == 0:
@@ -140,6 +149,14 @@ def chunks(args: Arguments, pp: int) -> Chunks:
         owners = [j for j, size in enumerate(sizes) for _ in range(size)]
     real = [owners[place] for place in real_layers(args) if place < len(owners)]
     return Chunks(vpp, tuple(real.count(j) for j in range(len(sizes))))
+
+
+def recomputed_by_chunk(args: Arguments, pp: int, count: int) -> list[int]:
+    """The real layers that each chunk recomputes with --recompute-num-layers `count`. No-ops use it up."""
+    sizes, real = _slots(args, pp)[1], set(real_layers(args))
+    counts = across_chunks(count, pp, sizes) if args.has(PER_RANK) else [min(count, n) for n in sizes]
+    starts = accumulate(sizes, initial=0)
+    return [len(real.intersection(range(start, start + n))) for start, n in zip(starts, counts, strict=False)]
 
 
 def recomputes_wasted(args: Arguments, pp: int, count: int) -> int:

@@ -16,7 +16,7 @@ WORDS: Mapping[str, tuple[str | None, ...]] = {
     "cp_method": (None, *get_args(CpMethod)),
 }
 """The values of the dimensions that are neither switches nor numbers."""
-LISTS = ("encoder_layers", "language_layers")
+LISTS = ("encoder_layers", "language_layers", "recomputed_layers")
 DEGREES = ("dp", "tp", "pp", "cp", "ep", "encoder_pp", "encoder_tp", "encoder_dp")
 """Layouts that agree in these lay the model over the ranks alike."""
 PASSES = (*DEGREES, "vpp", "micro_batch_size")
@@ -100,7 +100,10 @@ class Layout(Value):
     encoder_layers: LayersByStage = ()
     """The encoder's layers on each of the encoder_pp + pp stages; empty for the even split."""
     language_layers: LayersByStage = ()
-    """The language model's on the same stages."""
+    """The language model's on the same stages, or without an encoder in each of the pp x vpp chunks."""
+    recomputed_layers: LayersByStage = ()
+    """How many of each chunk's first layers are recomputed, where one count does not say it. That count is
+    then the largest of these."""
 
     features: _CodedWords = ()
     """The searched features that have no field above."""
@@ -160,8 +163,8 @@ class Layout(Value):
         if self.first_stage_layers:
             words.append(f"ends={self.first_stage_layers},{self.last_stage_layers}")
         if self.recompute != "none":
-            layers = f":{self.recompute_num_layers}" if self.recompute_num_layers else ""
-            words.append(f"recompute={self.recompute}{layers}")
+            layers = "+".join(map(str, self.recomputed_layers)) or self.recompute_num_layers
+            words.append(f"recompute={self.recompute}:{layers}" if layers else f"recompute={self.recompute}")
         if self.encoder_pp:
             own = {"dp": self.encoder_dp, "tp": self.encoder_tp, "pp": self.encoder_pp}
             shown = [f"{name}={size}" for name, size in own.items() if name == "dp" or size != 1]

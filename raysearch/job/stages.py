@@ -1,21 +1,22 @@
 """How layers are dealt to the pp x vpp chunks of a pipeline.
 
 The first and the last chunk, which also carry the embedding and the loss, may have sizes of their own.
-The others are equal, unless a user's own layout lists them all. Chunk j lies on stage j mod pp. A job with
+The others are equal, unless the layout lists them all. Chunk j lies on stage j mod pp. A job with
 a vision encoder has one chunk on each stage, and its stages may all differ: the encoder's layers come
 first, and then the language model's.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from raysearch.job.layout import LISTS, Layout
-from raysearch.job.layouts import Ints, Layouts, padded
+from raysearch.job.layouts import FULL, Ints, Layouts, padded
 from raysearch.job.model import Model
 
 SPLIT = ("first_stage_layers", "last_stage_layers", *LISTS)
-"""The fields of a layout that say how many layers each chunk has."""
+"""The fields of a layout that say how many layers each chunk has, and of those recomputes."""
 
 
 def chunk_sizes(num_layers: int, x: Layouts) -> tuple[Ints, Ints, Ints]:
@@ -48,6 +49,51 @@ def chunk_ends(model: Model, x: Layouts) -> Ints:
 
 def layers_by_chunk(model: Model, layout: Layout) -> list[int]:
     return list(map(int, np.diff(chunk_ends(model, Layouts.of([layout]))[0], prepend=0)))
+
+
+def recompute_counts(model: Model, x: Layouts, chunks: int) -> Ints:
+    """How many of its first layers each chunk recomputes if it has so many, shape (layouts, chunks)."""
+    count = np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
+    counts: Ints = np.broadcast_to((count * (x.recompute == FULL))[:, None], (len(x), chunks))
+    if (listed := x.recomputed_layers).any():
+        counts = np.where(listed.any(1, keepdims=True), padded(listed, chunks), counts)
+    return counts
+
+
+def with_sizes(layout: Layout, sizes: Sequence[int]) -> Layout:
+    """With these layers in its chunks: named by the two ends where those say it, and else listed."""
+    first, *middles, last = sizes if len(sizes) > 1 else (*sizes, *sizes)
+    layout = layout.replace(first_stage_layers=None, last_stage_layers=None, language_layers=())
+    if len(set(sizes)) == 1:
+        return layout
+    ends_are_shorter = layout.vpp == 1 or max(first, last) <= middles[0]
+    if len(set(middles)) <= 1 and min(sizes) > 0 and ends_are_shorter:
+        return layout.replace(first_stage_layers=first, last_stage_layers=last)
+    return layout.replace(language_layers=tuple(sizes))
+
+
+def with_recomputed(layout: Layout, sizes: Sequence[int], counts: Sequence[int]) -> Layout:
+    """With so many layers recomputed in chunks of these sizes: by one count if that says it, or listed."""
+    most = max(counts)
+    is_one_count = all(count == min(most, size) for count, size in zip(counts, sizes, strict=True))
+    return layout.replace(
+        recompute="full" if most else "none",
+        recompute_num_layers=None if not most or list(counts) == list(sizes) else most,
+        recomputed_layers=() if is_one_count else tuple(counts),
+    )
+
+
+def across_chunks(count: int, pp: int, sizes: Sequence[int]) -> list[int]:
+    """What each chunk recomputes where a stage's chunks share `count` in turn, the first chunk first."""
+    vpp = len(sizes) // pp
+    return [min(max(-(-(count - chunk // pp) // vpp), 0), size) for chunk, size in enumerate(sizes)]
+
+
+def evenly_dealt(layers: int, chunks: int) -> list[int]:
+    """What is left over goes to the middle chunks first, since the ends have other work."""
+    each, spare = divmod(layers, chunks)
+    favoured = [*range(chunks - 2, 0, -1), 0, chunks - 1][:spare]
+    return [each + (chunk in favoured) for chunk in range(chunks)]
 
 
 def stage_sizes(model: Model, x: Layouts) -> tuple[Ints, Ints]:

@@ -2,10 +2,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raysearch.errors import InputError
 from raysearch.job import Job, Layout, Workload
 from raysearch.job.dimension import Dimension, Rule, beside
-from raysearch.job.layouts import Floats, Layouts, Mask, Num
-from raysearch.job.stages import chunk_sizes, with_even_stages
+from raysearch.job.layout import LISTS
+from raysearch.job.layouts import Floats, Layouts, Mask, Num, padded
+from raysearch.job.stages import SPLIT, chunk_ends, chunk_sizes, with_even_stages, with_sizes
 from raysearch.schedules.schedule import Schedule, group_size
 
 GROUP_SIZE_FLAGS = ("microbatch-group-size-per-virtual-pipeline-stage", "microbatch-group-size-per-vp-stage")
@@ -57,6 +59,14 @@ def _why_split(w: Workload, x: Layout) -> str:
     return f"the {w.model.num_layers} layers do not split into pp={x.pp} x vpp={x.vpp} chunks{ends}"
 
 
+def _bad_recompute_list(w: Workload, x: Layouts) -> Num:
+    listed, bad = x.recomputed_layers, np.zeros(len(x), bool)
+    if listed.any():
+        sizes = padded(np.diff(chunk_ends(w.model, x), prepend=0), listed.shape[1])
+        bad = (listed > sizes).any(1) | (listed.any(1) & (w.model.vision is not None))
+    return bad
+
+
 class VirtualStages(Dimension):
     """Chunks on each stage. 1 is the 1F1B schedule, and more is the interleaved one."""
 
@@ -70,12 +80,41 @@ class VirtualStages(Dimension):
             waived=beside(*GROUP_SIZE_FLAGS),
         ),
         Rule(_bad_split, _why_split),
+        Rule(
+            _bad_recompute_list,
+            lambda w, x: (
+                "each chunk's own recompute is not modelled with a vision encoder"
+                if w.model.vision
+                else f"the chunks have too few layers to recompute {'+'.join(map(str, x.recomputed_layers))}"
+            ),
+        ),
     )
 
     def values(self, job: Job) -> Sequence[int]:
         model = job.workload.model
-        return (1,) if model.vision else range(1, max(model.num_layers // 2, 1) + 1)
+        most = max(model.num_layers // 2, *(len(job.fix.get(name, ())) for name in LISTS), 1)
+        return (1,) if model.vision else range(1, most + 1)
 
     def choose(self, job: Job, x: Layouts, values: Sequence[int]) -> Layouts:
         model, x = job.workload.model, x.times(vpp=values)
-        return x if model.vision else with_even_stages(model.num_layers, x)
+        lists = {name: job.fix[name] for name in LISTS if name in job.fix}
+        if model.vision and lists:
+            raise InputError(f"{job.name} has a vision encoder, so its split is chosen and cannot be fixed")
+        x = x if model.vision else with_even_stages(model.num_layers, x)
+        for name, counts in lists.items():
+            x = _with_fixed_list(model.num_layers, x, name, counts)
+        return x
+
+
+def _with_fixed_list(num_layers: int, x: Layouts, name: str, counts: tuple[int, ...]) -> Layouts:
+    """Those that have a chunk for each entry."""
+    text, x = "+".join(map(str, counts)), x.take((x.pp > 1) & (x.pp * x.vpp == len(counts)))
+    if not len(x):
+        raise InputError(f"--fix lists {text}, and no pipeline that is left has {len(counts)} chunks")
+    if name == "recomputed_layers":
+        return x.with_(recomputed_layers=np.tile(counts, (len(x), 1)))
+    if sum(counts) != num_layers:
+        raise InputError(f"--fix lists {text}, which is {sum(counts)} layers. The model has {num_layers}")
+    named = Layouts.of(with_sizes(Layout(vpp=vpp), counts) for vpp in (1, 2)[: 1 + (len(counts) > 2)])
+    named = named.take(np.minimum(x.vpp, 2) - 1)
+    return x.with_(**{each: named.column(each) for each in SPLIT if each != "recomputed_layers"})

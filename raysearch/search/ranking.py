@@ -15,7 +15,7 @@ from raysearch.journal.records import Estimate, Failure, Measurement, TrainingRe
 from raysearch.search.agreement import diverging
 from raysearch.search.capacity import leanest
 from raysearch.search.shortlist import family, folded, shortlist
-from raysearch.space.fix import allowed_by_fix, fixes_listed_stages
+from raysearch.space.fix import allowed_by_fix
 from raysearch.space.legal import Space
 from raysearch.space.limits import within_limits
 from raysearch.space.rules import why_illegal
@@ -130,9 +130,6 @@ def sort_candidates(
     recorded = [x for x in recorded_layouts(estimator, job) if x not in refused]
     layouts = [x for x in dict.fromkeys([*found, *recorded]) if family(x) not in taken and x != baseline]
     others = [each for each in predicted_standings(estimator, job, layouts) if each.predicted.fits]
-
-    if baseline and fixes_listed_stages(job, baseline):
-        others = []
 
     # The user may run their own layout every day, so it competes unless it is surely too large.
     if baseline and not own:

@@ -12,8 +12,8 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 from raysearch.errors import InputError
 from raysearch.job import Job, Layout
 from raysearch.job.layout import LISTS, CpMethod, feature_words
-from raysearch.job.layouts import Ints, Layouts, coded
-from raysearch.job.stages import SPLIT, splits
+from raysearch.job.layouts import FULL, Ints, Layouts, coded
+from raysearch.job.stages import SPLIT, layers_by_chunk, splits
 from raysearch.job.value import reason_of
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.encoder import MAX_ENCODER_STAGES
@@ -23,7 +23,7 @@ _ALIASES |= {"encoder": "encoder_layers", "language": "language_layers"}
 _SHORT_WORDS = {"zero1": ("zero_stage", "1")} | {word: ("cp_method", word) for word in get_args(CpMethod)}
 _ENDS = SPLIT[:2]
 _DEFAULT = "default"
-_LISTED = "language_layers"
+_LISTED, _RECOMPUTED = "language_layers", "recomputed_layers"
 PLACEMENTS = MappingProxyType({"pipeline": (0,), "separate": tuple(range(1, MAX_ENCODER_STAGES + 1))})
 """`placement` is shorthand for these values of encoder_pp."""
 
@@ -45,6 +45,7 @@ def _settings(text: str) -> list[tuple[str, str]]:
         r"encoder\(([^)]*)\)", lambda m: re.sub(r"(\w+=)", r"encoder_\1", f"tp=1 pp=1 {m[1]}"), text
     )
     text = re.sub(r"\bends=(\d+),(\d+)", r"first_stage_layers=\1 last_stage_layers=\2", text)
+    text = re.sub(r"\brecompute=full:(?=\d+\+)", f"recompute=full {_RECOMPUTED}=", text)
     text = re.sub(r"\brecompute=full:", "recompute=full recompute_num_layers=", text)
     return [_setting(word) for word in re.split(r"\s+|,(?=[\w-]+=)", text.strip())]
 
@@ -70,14 +71,13 @@ def fix_pairs(text: str) -> list[tuple[str, str]]:
         return pairs
     # The replicas take the devices that are left.
     left_open = {"dp", "encoder_dp", "encoder_tp"}
-    if "language" in given and "encoder" not in given:
-        # Only a user's own layout lists its stages. The search's splits may not reach that many chunks.
+    if "encoder" in given:
+        # An encoder's split is chosen again.
+        pairs = [pair for pair in pairs if _ALIASES.get(pair[0]) not in LISTS]
+    elif "language" in given:
         left_open |= set(_ENDS)
-        pairs += [("vpp", f"1,{given.get('vpp', 1)}"), (_LISTED, given["language"])]
     rest = [(name, _DEFAULT) for name in (*DIMENSIONS, *_ENDS) if name not in left_open]
-    rest.append(("etp", given.get("tp", "1")))
-    # An encoder's split is chosen again.
-    return [*rest, *(pair for pair in pairs if _ALIASES.get(pair[0]) not in LISTS)]
+    return [*rest, ("etp", given.get("tp", "1")), *pairs]
 
 
 def _layout(words: Mapping[str, str]) -> Layout:
@@ -99,10 +99,10 @@ def read_fix(pairs: Iterable[tuple[str, str | list[str]]]) -> dict[str, tuple[in
     """Dimensions with their allowed values, coded as in `Layouts`. A later pair replaces an earlier one."""
     fix = {}
     for name, values in pairs:
-        if name == _LISTED:
-            fix[name] = _layout({name: str(values)}).language_layers or ()
+        key = dimension(name, ["placement", *DIMENSIONS, *_ENDS, _LISTED, _RECOMPUTED])
+        if key in LISTS:
+            fix[key] = _layout({key: values if isinstance(values, str) else "+".join(values)}).setting(key)
             continue
-        key = dimension(name, ["placement", *DIMENSIONS, *_ENDS])
         words = values.split(",") if isinstance(values, str) else values
         if not words:
             raise InputError(f"fix gives no values for {key}")
@@ -113,6 +113,8 @@ def read_fix(pairs: Iterable[tuple[str, str | list[str]]]) -> dict[str, tuple[in
             continue
         layouts = [_layout({key: word.strip().lower()} if word != _DEFAULT else {}) for word in words]
         fix[key] = tuple(sorted({coded(key, layout.setting(key)) for layout in layouts}))
+    if _RECOMPUTED in fix:
+        fix |= {"recompute": (FULL,), "recompute_num_layers": (max(fix[_RECOMPUTED]),)}
     return fix
 
 
@@ -129,6 +131,14 @@ def allowed_ends(job: Job, splits: Ints) -> Ints:
     return np.asarray(splits[allowed])
 
 
+def allowed_splits(job: Job, pipeline: Layouts) -> Layouts:
+    """One layout of the space with each split that `--fix` allows. A list of layers leaves only its own."""
+    if _LISTED in job.fix:
+        return pipeline
+    pairs = splits(job.workload.model.num_layers, int(pipeline.pp[0]), int(pipeline.vpp[0]))
+    return pipeline.times(**dict(zip(_ENDS, allowed_ends(job, pairs).T, strict=True)))
+
+
 def with_fixed_ends(job: Job, x: Layouts) -> Layouts:
     """Each layout with each split that `--fix` names, if it names any."""
     if job.workload.model.vision or not any(any(job.fix.get(name, ())) for name in _ENDS):
@@ -140,15 +150,16 @@ def with_fixed_ends(job: Job, x: Layouts) -> Layouts:
     return Layouts.joined(found)
 
 
-def fixes_listed_stages(job: Job, layout: Layout) -> bool:
-    """Whether `--fix` names this very layout, whose stages are listed and so outside the space."""
-    return _LISTED in job.fix and job.fix[_LISTED] == layout.language_layers and allowed_by_fix(job, layout)
-
-
 def allowed_by_fix(job: Job, layout: Layout) -> bool:
-    row, fixed = Layouts.of([layout]), job.fix.keys() & DIMENSIONS.keys()
-    if job.fix.keys() & set(_ENDS) and not job.workload.model.vision:
-        ends = allowed_ends(job, splits(job.workload.model.num_layers, layout.pp, layout.vpp))
-        if [layout.first_stage_layers or 0, layout.last_stage_layers or 0] not in ends.tolist():
+    row, fixed, model = Layouts.of([layout]), job.fix.keys() & DIMENSIONS.keys(), job.workload.model
+    if job.fix.keys() & set(_ENDS) and not model.vision:
+        ends = allowed_ends(job, splits(model.num_layers, layout.pp, layout.vpp)).tolist()
+        if layout.language_layers or [layout.setting(name) or 0 for name in _ENDS] not in ends:
             return False
+    if _LISTED in job.fix and list(job.fix[_LISTED]) != layers_by_chunk(model, layout):
+        return False
+    if job.fix.keys() & {_RECOMPUTED, "recompute_num_layers"} and (
+        job.fix.get(_RECOMPUTED, ()) != layout.recomputed_layers
+    ):
+        return False
     return all(DIMENSIONS[name].is_among(row, job.fix[name])[0] for name in fixed)

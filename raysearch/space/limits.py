@@ -17,6 +17,11 @@ from raysearch.job.stages import SPLIT, chunk_sizes, splits
 def _shortfalls(w: Workload, x: Layouts) -> tuple[Num, Num]:
     """How many layers fewer than the others the first and the last interleaved chunk have."""
     first, middle, last = chunk_sizes(w.model.num_layers, x)
+    if x.lists_stages.any():
+        # Of listed chunks, the shortest before the last stands for the first.
+        before_last = np.arange(x.language_layers.shape[1]) < (x.pp * x.vpp - 1)[:, None]
+        shortest = np.where(before_last, x.language_layers, w.model.num_layers).min(1)
+        first, middle = np.where(x.lists_stages, (shortest, x.language_layers.max(1)), (first, middle))
     return (x.vpp > 1) * abs(middle - first), (x.vpp > 1) * abs(middle - last)
 
 
@@ -41,7 +46,9 @@ _DERIVED: Mapping[str, Callable[[Workload, Layouts], Num]] = MappingProxyType(
         "etp_differs": lambda w, x: x.expert_tp != x.tp,
         "replicas": lambda w, x: x.dp * x.cp,
         "unsharded_replicas": lambda w, x: np.where(x.zero_stage, 1, x.dp * x.cp),
-        "uneven_interleaving": lambda w, x: (x.vpp > 1) & (x.first_stage_layers > 0),
+        "uneven_interleaving": lambda w, x: (x.vpp > 1) & ((x.first_stage_layers > 0) | x.lists_stages),
+        "listed_stages": lambda w, x: x.lists_stages,
+        "listed_recompute": lambda w, x: x.recomputed_layers.any(1),
         "first_chunk_shortfall": lambda w, x: _shortfalls(w, x)[0],
         "end_chunk_shortfall": lambda w, x: np.maximum(*_shortfalls(w, x)),
         "stage_beyond_dense": _stage_beyond_dense,
@@ -108,7 +115,7 @@ def with_allowed_splits(job: Job, x: Layouts) -> Layouts:
         limit for limit in job.limits if set(SPLIT) & set(columns_read(partial(_outside, limit, workload)))
     ]
     refused = np.flatnonzero(~_within(limits, workload, x) & (x.pp * x.vpp <= count))
-    if not len(refused):
+    if not len(refused) or "language_layers" in job.fix:
         return x
     first, last = x.first_stage_layers.copy(), x.last_stage_layers.copy()
     for group in x.take(refused).groups("pp", "vpp"):

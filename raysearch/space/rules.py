@@ -3,6 +3,7 @@
 from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Dimension, Rule, beside
+from raysearch.job.layout import LISTS
 from raysearch.job.layouts import Layouts
 from raysearch.job.stages import SPLIT, with_even_stages
 from raysearch.space.dimensions import DIMENSIONS
@@ -34,9 +35,11 @@ def why_illegal(
 ) -> str | None:
     """The first rule that the layout breaks, or None. If it is a script's own, its flags may waive some."""
     row = Layouts.of([layout])
-    if {len(layout.encoder_layers), len(layout.language_layers)} - {0, layout.stages * layout.vpp}:
-        chunks = f"{layout.stages} stages" if layout.vpp == 1 else f"{layout.stages * layout.vpp} chunks"
-        return f"encoder_layers and language_layers need an entry for each of the {chunks}"
+    for name in LISTS:
+        if len(layout.setting(name)) not in (0, layout.stages * layout.vpp):
+            chunks = f"{layout.stages} stages" if layout.vpp == 1 else f"{layout.stages * layout.vpp} chunks"
+            lists = name if name == "recomputed_layers" else "encoder_layers and language_layers"
+            return f"{lists} need an entry for each of the {chunks}"
     rules = (
         rules_for(workload) + GIVEN_ENCODER_RULES if workload.model.vision else GIVEN_TEXT_ONLY_RULES + RULES
     )
@@ -61,6 +64,11 @@ def completed(layout: Layout, workload: Workload, devices: int) -> Layout:
     layout = layout.with_settings(
         {name: each.completed(workload, layout) for name, each in DIMENSIONS.items()}
     )
-    if not (any(map(layout.setting, SPLIT)) or workload.model.vision):
-        layout = with_even_stages(workload.model.num_layers, Layouts.of([layout]))[0]
+    model = workload.model
+    if not (any(layout.setting(name) for name in SPLIT if name != "recomputed_layers") or model.vision):
+        layout = with_even_stages(model.num_layers, Layouts.of([layout]))[0].replace(
+            recomputed_layers=layout.recomputed_layers
+        )
+    if layout.recomputed_layers and not layout.recompute_num_layers:
+        layout = layout.replace(recompute_num_layers=max(layout.recomputed_layers) or None)
     return layout
