@@ -94,13 +94,13 @@ def _with_split(workload: Workload, layout: Layout, args: Arguments, ends: Ends)
 
 
 def recorded_layout(workload: Workload, layout: Layout, args: Arguments, ends: Ends = (None, None)) -> Layout:
-    """`layout` has the cells' dimensions, and `ends` are the first and the last chunk's layers if it has them.
+    """`layout` has the cells' dimensions, and `ends` are the first and the last chunk's layers, if given.
 
     It is refused only if no framework would start it, with whatever flags the table may have left out.
     """
     layout = _with_split(workload, without_idle_settings(workload, layout), args, ends)
     layout = completed(layout, workload, layout.world_size)
-    for name in filter(DIMENSIONS.__contains__, _OF_THE_RING):
+    for name in _OF_THE_RING:
         layout = layout.with_settings({name: layout.setting(name) or DIMENSIONS[name].read(args, layout)})
     if workload.micro_batches(layout) >= layout.pp:
         args = args.with_(GROUP_SIZE_FLAGS[0], layout.pp)

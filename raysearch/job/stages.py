@@ -89,6 +89,31 @@ def across_chunks(count: int, pp: int, sizes: Sequence[int]) -> list[int]:
     return [min(max(-(-(count - chunk // pp) // vpp), 0), size) for chunk, size in enumerate(sizes)]
 
 
+def shared_count(layout: Layout, sizes: Sequence[int]) -> int | None:
+    """The count whose sharing gives the layout's recomputed layers, if there is one."""
+    most = layout.vpp * max(layout.recomputed_layers, default=0)
+    counts = range(most - layout.vpp + 1, most)
+    listed = list(layout.recomputed_layers)
+    return next((n for n in counts if n > 0 and across_chunks(n, layout.pp, sizes) == listed), None)
+
+
+def with_no_ops(layout: Layout, sizes: Sequence[int]) -> tuple[int, list[int]]:
+    """The size to which no-op layers fill every chunk, and the places of the real layers among them all.
+
+    No-ops use up the count of recomputed layers, so they come last, unless a chunk is to recompute less.
+    """
+    first = [0] * len(sizes)
+    if (counts := layout.recomputed_layers) and not shared_count(layout, sizes):
+        first = [
+            max(counts) - count if count < size else 0 for count, size in zip(counts, sizes, strict=True)
+        ]
+    spans = list(zip(first, sizes, strict=True))
+    size = max(start + count for start, count in spans)
+    return size, [
+        chunk * size + start + n for chunk, (start, count) in enumerate(spans) for n in range(count)
+    ]
+
+
 def evenly_dealt(layers: int, chunks: int) -> list[int]:
     """What is left over goes to the middle chunks first, since the ends have other work."""
     each, spare = divmod(layers, chunks)

@@ -9,6 +9,7 @@ from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
 from raysearch.job import Job, Layout
 from raysearch.job.layouts import Layouts
+from raysearch.job.stages import SPLIT
 from raysearch.journal.records import TrainingProbe
 from raysearch.space.rules import why_illegal, without_idle_settings
 from raysearch.workload.features.context_parallel import ALL_GATHER, ULYSSES
@@ -159,7 +160,7 @@ def _fewer_stages(whole: TrainingProbe, devices: int) -> list[TrainingProbe]:
         return []
     depth = max(workload.model.num_layers // (layout.pp * layout.vpp), 1) * layout.vpp
     short = layout.replace(dp=dp, pp=pp, vpp=layout.vpp if pp > 1 else 1)
-    short = short.replace(first_stage_layers=None, last_stage_layers=None, language_layers=())
+    short = short.with_settings({name: Layout().setting(name) for name in SPLIT})
     short = without_idle_settings(workload, short)
     batch = 2 * _MICRO_BATCHES_PER_STAGE * pp * dp * layout.micro_batch_size
     shortened = workload.replace(model=workload.model.shortened(depth * pp), global_batch_size=batch)

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from raysearch.job.layouts import Floats, Layouts, Mask, Num
+from raysearch.job.layouts import Floats, Ints, Layouts, Mask, Num
 
 
 class Pass(NamedTuple):
@@ -64,6 +64,18 @@ class Schedule(ABC):
     def overlap_window(self, x: Layouts) -> Num:
         """How many of a stage's passes can hide the reduction of gradients, or the gathering of weights."""
         return x.pp * (1 - 1 / x.vpp) + 1 / x.vpp
+
+    def in_flight_by_chunk(self, pp: int, vpp: int, micro_batches: int) -> tuple[Ints, Ints]:
+        """Before each backward pass, how many passes of each of a stage's chunks await theirs.
+
+        The shape is (stages, backward passes, vpp). With it comes the chunk of each backward pass.
+        """
+        groups = np.array_split(np.arange(micro_batches), max(micro_batches // pp, 1))
+        forward = np.concatenate([np.arange(vpp).repeat(len(group)) for group in groups])
+        done = np.pad(np.eye(vpp, dtype=np.int64)[forward].cumsum(0), ((1, 0), (0, 0)))
+        ahead = self.warm_up_passes(pp, vpp, micro_batches, np.arange(pp))[:, None] + 1
+        started = done[np.minimum(ahead + np.arange(len(forward)), len(forward))]
+        return started - done[:-1, ::-1], vpp - 1 - forward
 
     def order(self, pp: int, vpp: int, micro_batches: int, stage: int) -> list[Pass]:
         """A stage's passes in the order in which it runs them."""

@@ -73,14 +73,14 @@ class TensorParallel(Degree):
         Rule(
             lambda w, x: w.model.num_attention_heads % x.tp != 0,
             lambda w, x: f"tp={x.tp} does not divide the {w.model.num_attention_heads} attention heads",
-            waived=beside("unaligned-linear"),
+            waived=beside("unaligned-linear", "tp-2d"),
         ),
         Rule(
             lambda w, x: (w.model.kv_heads % x.tp != 0) & (x.tp % w.model.kv_heads != 0),
             lambda w, x: (
                 f"the {w.model.kv_heads} query groups are neither a multiple nor a divisor of tp={x.tp}"
             ),
-            waived=beside("unaligned-linear"),
+            waived=beside("unaligned-linear", "tp-2d"),
         ),
         _tp_divides(_split_widths, beside("unaligned-linear")),
         _tp_divides(

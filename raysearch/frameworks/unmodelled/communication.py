@@ -19,7 +19,7 @@ def _of_micro_batch_groups(args: Arguments) -> tuple[float, float]:
 
 
 def _has_a_ring(args: Arguments) -> bool:
-    ring = args.get("context-parallel-algo", "megatron_cp_algo") == "megatron_cp_algo"
+    ring = args.get("context-parallel-algo", "megatron_cp_algo") in ("megatron_cp_algo", "hybrid_cp_algo")
     return ring and real_number(args, "context-parallel-size", 1) > 1
 
 
@@ -114,10 +114,17 @@ UNMODELLED = (
         doubt=0.1,
     ),
     Unmodelled(
-        "Tensor parallelism in two dimensions",
-        "tp-2d use-nd-matmul",
-        settings="tp-x tp-y nd?-dim1-size enable-overlap-* enable-backward-overlap-ag-with-matmul",
+        "Matrix products split in more dimensions",
+        "use-nd-matmul",
+        settings="nd?-dim1-size",
         shrinks=("tp communication",),
+    ),
+    Unmodelled(
+        "Overlap in 2D tensor parallelism",
+        "enable-overlap-ag-with-matmul enable-overlap-matmul-with-rs enable-backward-overlap-ag-with-matmul",
+        when=_beside("tp-2d"),
+        shrinks=("tp communication",),
+        doubt=SLIGHT,
     ),
     Unmodelled(
         "Another share of tp overlap",
@@ -130,10 +137,9 @@ UNMODELLED = (
     ),
     Unmodelled(
         "Other kinds of context parallelism",
-        r"context-parallel-algo=(hybrid|adaptive|mamba).* cp-comm-type=.*a2a\+p2p.* cp-window-size!=1 "
-        "hybrid-context-parallel use-ulysses-allgather-kv",
-        settings="ulysses-degree-in-cp hierarchical-context-parallel-sizes max-seqlen-per-dp-cp-rank "
-        "adaptive-cp-* attention-mask-on-cpu",
+        "context-parallel-algo=(adaptive|hybrid_adaptive|mamba).* hybrid-context-parallel "
+        "use-ulysses-allgather-kv",
+        settings="max-seqlen-per-dp-cp-rank adaptive-cp-* attention-mask-on-cpu",
         when=lambda args: args.get("context-parallel-size") != "1",
         shrinks=("cp communication",),
     ),

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,8 @@ _VALUES = {
         "ulysses": "ulysses_cp_algo",
     },
 }
+HYBRID = {"megatron": "a2a+p2p", "mindspeed": "hybrid_cp_algo"}
+"""A ring whose members are groups that use Ulysses."""
 _METHODS = {"allgather": "all_gather"} | {
     v: method for each in _VALUES.values() for method, v in each.items()
 }
@@ -30,11 +32,34 @@ _METHODS = {"allgather": "all_gather"} | {
 _SEND_RECV_OVERLAP = "use-cp-send-recv-overlap"
 
 
-def _heads_to_share(w: Workload, x: Layouts) -> Num:
-    """Where the query groups are too few for Ulysses, MindSpeed repeats them for every attention head."""
-    is_mindspeed = w.stack.npu_kernels is not None and w.stack.fused_kernels
-    too_few = x.tp * x.cp > w.model.kv_heads
-    return np.where(too_few & is_mindspeed, w.model.num_attention_heads, w.model.kv_heads)
+class Spread(NamedTuple):
+    """How attention crosses the ranks that share a sequence."""
+
+    method: Num
+    ranks: Group
+    ulysses: Num
+    """How many neighbours trade their tokens for heads. The method acts between such groups."""
+    window: Num = 1
+    """Above 1, a ring is an outer one of inner rings of this size."""
+    heads_of: Num = 1
+    """Each rank has the heads of this many tensor-parallel ranks, and that much less of the sequence."""
+
+
+def _ulysses_ranks(x: Layouts) -> Num:
+    return np.where(x.cp_method == ULYSSES, x.cp, np.maximum(x.column("ulysses_degree_in_cp"), 1))
+
+
+def _too_few_query_groups(w: Workload, x: Layouts) -> Num:
+    """MindSpeed then repeats them for every attention head."""
+    ranks, is_mindspeed = x.tp * _ulysses_ranks(x), w.stack.npu_kernels is not None and w.stack.fused_kernels
+    repeats = (ranks > w.model.kv_heads) & is_mindspeed
+    return (_ulysses_ranks(x) > 1) & (w.model.kv_heads % ranks != 0) & ~repeats
+
+
+def _ulysses_needs(x: Layout, heads: str) -> str:
+    degree = x.setting("ulysses_degree_in_cp")
+    ranks = f"ulysses_degree_in_cp={degree}" if degree else f"cp={x.cp}"
+    return f"Ulysses needs tp={x.tp} x {ranks} to divide the {heads}"
 
 
 class ContextParallelMethod(Feature):
@@ -44,11 +69,10 @@ class ContextParallelMethod(Feature):
     name = "cp_method"
     spelling = {"mindspeed": "context-parallel-algo", "megatron": "cp-comm-type"}
     companions = (
-        *("hierarchical-context-parallel-sizes", "ulysses-degree-in-cp", "use-ulysses-allgather-kv"),
-        *("cp-window-size", "context-parallel-kv-cache-policy", "context-parallel-cache-interval"),
+        *("use-ulysses-allgather-kv", "context-parallel-kv-cache-policy", "context-parallel-cache-interval"),
         _SEND_RECV_OVERLAP,
     )
-    follows = ("cp",)
+    follows = ("cp", "ulysses_degree_in_cp")
     recommended = (_SEND_RECV_OVERLAP,)
     searched = in_parallel_config = True
     acts_on = ("core attention",)
@@ -60,9 +84,15 @@ class ContextParallelMethod(Feature):
         ),
         Rule(lambda w, x: (x.cp > 1) & (x.cp_method == 0), lambda w, x: f"cp={x.cp} goes with a cp_method"),
         Rule(
-            lambda w, x: (x.cp_method == ULYSSES) & (_heads_to_share(w, x) % (x.tp * x.cp) != 0),
-            lambda w, x: f"Ulysses needs tp={x.tp} x cp={x.cp} to divide the {w.model.kv_heads} query groups",
+            _too_few_query_groups,
+            lambda w, x: _ulysses_needs(x, f"{w.model.kv_heads} query groups"),
             waived=lambda framework, args: framework == "mindspeed",
+        ),
+        Rule(
+            lambda w, x: (
+                (_ulysses_ranks(x) > 1) & (w.model.num_attention_heads % (x.tp * _ulysses_ranks(x)) != 0)
+            ),
+            lambda w, x: _ulysses_needs(x, f"{w.model.num_attention_heads} attention heads"),
         ),
         Rule(
             lambda w, x: (x.cp_method == RING) & (not w.stack.fused_kernels),
@@ -95,55 +125,71 @@ class ContextParallelMethod(Feature):
         return _METHODS.get(args.text("context-parallel-algo") or args.text("cp-comm-type"), "ring")
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        method = layout.cp_method and _VALUES[framework][layout.cp_method]
         return {
-            self.spelling[framework]: layout.cp_method and _VALUES[framework][layout.cp_method],
+            self.spelling[framework]: HYBRID[framework] if layout.setting("ulysses_degree_in_cp") else method,
             _SEND_RECV_OVERLAP: framework == "mindspeed" and layout.cp_method == "ring",
         }
 
     def transform(self, b: Builder, setting: Num) -> None:
-        core: CoreAttention = b.module.config
-        cp, length = b.x.cp, b.workload.seq_length
-        gathers, ring, ulysses = (setting == method for method in (ALL_GATHER, RING, ULYSSES))
-        query, output = (b.tokens * core.heads * size for size in (core.width, core.kernel_value_width))
-        keys_values, group = core.keys_values(b), Group("cp", cp, b.tp)
-        gathered = b.tensor("gathered keys and values", cp * keys_values, kept=gathers)
-        repeats = np.where(ulysses, _heads_to_share(b.workload, b.x) / b.model.kv_heads, 1)
-        repeated = keys_values * repeats
-        exchanged = b.tensor("exchanged heads", query + repeated, kept=ulysses)
+        window = np.maximum(b.x.column("cp_window_size"), 1)
+        attend_across(b, Spread(setting, Group("cp", b.x.cp, b.tp), _ulysses_ranks(b.x), window))
 
-        # Each of a rank's two pieces of the sequence attends to all that comes before it. The kernel saves
-        # what was gathered or exchanged, in place of the rank's own tensors.
-        in_pieces, rearranged = gathers | ring, gathers | ulysses
-        queries = np.where(in_pieces, length / (2 * cp), length)
-        b.module.operators, b.module.tensors = [], []
-        replace(
-            core,
-            kv_heads=core.kv_heads * repeats,
-            queries=queries,
-            keys=np.where(in_pieces, (length + queries) / 2, core.keys),
-            calls=np.where(in_pieces, 2, 1),
-            head_split=np.where(ulysses, cp, 1),
-            copies_output=rearranged,
-            saved_queries=[exchanged, *(replace(t, kept=t.kept & ~ulysses) for t in core.saved_queries)],
-            saved_keys_values=[
-                gathered,
-                *(replace(t, kept=t.kept & ~rearranged) for t in core.saved_keys_values),
-            ],
-        ).describe(b)
 
-        b.collective("all_gather", group, gathered, Calls(forward=gathers))
-        b.collective("reduce_scatter", group, gathered, Calls(input_gradient=gathers))
-        b.elementwise(4 * gathered.elements, 8 * gathered.elements, count=gathers)
-        (temporary,) = (tensor for tensor in b.module.tensors if tensor.lifetime == "temporary")
-        temporary.elements = temporary.elements + gathers * (3 * cp - 1) * keys_values
+def attend_across(b: Builder, spread: Spread) -> None:
+    """Describes `b.module`, a core attention, anew."""
+    core: CoreAttention = b.module.config
+    length, (purpose, ranks, stride) = b.workload.seq_length, spread.ranks
+    inner = Group(purpose, spread.ulysses, stride)
+    outer = Group(purpose, ranks // inner.size, stride * inner.size)
+    gathers, ring, ulysses = spread.method == ALL_GATHER, spread.method == RING, inner.size > 1
+    query, output = (b.tokens * core.heads * size for size in (core.width, core.kernel_value_width))
+    too_few = ulysses & (core.kv_heads * spread.heads_of < inner.size)
+    repeats = np.where(too_few, core.heads / core.kv_heads, 1)
+    keys_values = core.keys_values(b) * repeats
+    gathered = b.tensor("gathered keys and values", outer.size * keys_values, kept=gathers)
+    exchanged = b.tensor("exchanged heads", query + keys_values, kept=ulysses)
 
-        # A ring passes keys and values on while it attends to them, and their gradients too on the way back.
-        hops, hop_flops = ring * (cp - 1), (query + output) * length / cp
-        b.collective("send_recv", group, b.tensor("keys and values", keys_values), Calls(hops), hop_flops)
-        with_gradients = b.tensor("keys and values", 2 * keys_values)
-        b.collective("send_recv", group, with_gradients, Calls(input_gradient=ring * cp), 2.5 * hop_flops)
-        b.elementwise(2 * output, 2 * (query + keys_values), count=hops)
+    # Each of a rank's two pieces of the sequence attends to all that comes before it. The kernel saves
+    # what was gathered or exchanged, in place of the rank's own tensors.
+    in_pieces, rearranged = gathers | ring, gathers | ulysses
+    queries = np.where(in_pieces, length / (2 * outer.size), length)
+    b.module.operators, b.module.collectives, b.module.tensors = [], [], []
+    replace(
+        core,
+        kv_heads=core.kv_heads * repeats,
+        queries=queries,
+        keys=np.where(in_pieces, (length + queries) / 2, core.keys),
+        calls=np.where(in_pieces, 2, 1),
+        head_split=inner.size / spread.heads_of,
+        copies_output=rearranged,
+        saved_queries=[exchanged, *(replace(t, kept=t.kept & ~ulysses) for t in core.saved_queries)],
+        saved_keys_values=[
+            gathered,
+            *(replace(t, kept=t.kept & ~rearranged) for t in core.saved_keys_values),
+        ],
+    ).describe(b)
 
-        for size in ((query + output) / 2, repeated / 2):
-            b.collective("all_to_all", group, b.tensor("heads", size), BOTH_PASSES.times(2 * ulysses))
-            b.elementwise(4 * size, 4 * size, count=2 * ulysses)
+    b.collective("all_gather", outer, gathered, Calls(forward=gathers))
+    b.collective("reduce_scatter", outer, gathered, Calls(input_gradient=gathers))
+    b.elementwise(4 * gathered.elements, 8 * gathered.elements, count=gathers)
+    (temporary,) = (tensor for tensor in b.module.tensors if tensor.lifetime == "temporary")
+    temporary.elements = temporary.elements + gathers * (3 * outer.size - 1) * keys_values
+
+    # A ring passes keys and values on while it attends to them, and their gradients too on the way back.
+    # In a double ring, a hop between windows has a whole round of the window to hide behind.
+    hop_flops, windows = (query + output) * length / outer.size, outer.size // spread.window
+    rings = [(Group(purpose, windows, outer.stride * spread.window), windows - 1, windows, spread.window)]
+    if b.x.may_have("cp_window_size"):
+        hops = outer.size - windows
+        rings.append((Group(purpose, spread.window, outer.stride), hops, hops, 1))
+    sent, with_gradients = (b.tensor("keys and values", copies * keys_values) for copies in (1, 2))
+    for group, forward, backward, steps in rings:
+        b.collective("send_recv", group, sent, Calls(ring * forward), steps * hop_flops)
+        returning = Calls(input_gradient=ring * backward)
+        b.collective("send_recv", group, with_gradients, returning, 2.5 * steps * hop_flops)
+    b.elementwise(2 * output, 2 * (query + keys_values), count=ring * (outer.size - 1))
+
+    for size in ((query + output) / 2, keys_values / 2):
+        b.collective("all_to_all", inner, b.tensor("heads", size), BOTH_PASSES.times(2 * ulysses))
+        b.elementwise(4 * size, 4 * size, count=2 * ulysses)

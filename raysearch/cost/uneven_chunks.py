@@ -1,0 +1,53 @@
+"""Activations in flight where a stage's chunks differ, so that it matters which of them are in flight."""
+
+import numpy as np
+
+from raysearch.cost.costs import Costs
+from raysearch.cost.stages import chunk_contents
+from raysearch.job.layouts import Floats, Layouts, Num
+from raysearch.schedules import schedule_of
+
+# Later groups of micro-batches repeat what these do.
+_GROUPS = 4
+
+
+def with_uneven_chunks(c: Costs, depth: Floats, saved_bytes: Floats, input_bytes: Num) -> Floats:
+    """`depth` is for how many micro-batches a stage holds its layers' activations, shape (columns, layouts).
+
+    It is worked out anew for layouts that list their chunks. A layer saves `saved_bytes`, shape (kinds,
+    layouts), or `input_bytes` if it is recomputed.
+    """
+    x = c.layouts
+    listed = np.flatnonzero((x.lists_stages & (x.vpp > 1)) | x.recomputed_layers.any(1))
+    if c.workload.model.vision or not len(listed):
+        return depth
+    depth, input_bytes = depth.copy(), np.broadcast_to(input_bytes, len(x))
+    own = x.take(listed).with_(micro_batches=c.micro_batches[listed])
+    for group in own.groups("pp", "vpp", "micro_batches"):
+        rows = listed[group]
+        by_stage = _depths(c, own.take(group), saved_bytes[:, rows], input_bytes[rows])
+        # A column stands for a run of stages with the same layers, which they may hold in other chunks.
+        first, stage = c.stages.index[:, None, rows], np.arange(len(by_stage))[:, None]
+        in_run = (stage >= first) & (stage < first + np.maximum(c.stages.repeats[:, None, rows], 1))
+        depth[:, rows] = (in_run * by_stage).max(1)
+    return depth
+
+
+def _depths(c: Costs, x: Layouts, saved_bytes: Floats, input_bytes: Floats) -> Floats:
+    """For layouts with the same passes, shape (stages, layouts)."""
+    pp, vpp, micro_batches = (int(x.column(name)[0]) for name in ("pp", "vpp", "micro_batches"))
+    contents, body = chunk_contents(c.description, x), [kind.role == "body" for kind in c.description.kinds]
+    layers, recomputed = (each[body].reshape(-1, vpp, pp, len(x)) for each in contents[:2])
+    saved = saved_bytes[body][:, None, None]
+    whole, counts = ((layers - recomputed) * saved).sum(0), recomputed.sum(0)
+    chunk_bytes = whole + counts * input_bytes
+    # No-op layers use up a count of recomputed layers, and each keeps its input as those do.
+    fewer = (counts.max((0, 1)) - counts) * (whole > 0)
+    no_ops = fewer * ((vpp == 1) | (fewer.max((0, 1)) > 1))
+    # A chunk that is recomputed whole remakes a layer beside all that the stage's other chunks hold.
+    remade = (whole == 0) * (whole > 0).any(0) * (np.sign(layers) * saved).max(0)
+
+    few = min(micro_batches, _GROUPS * pp + micro_batches % pp)
+    in_flight, next_chunk = schedule_of(x).in_flight_by_chunk(pp, vpp, few)
+    held = in_flight @ (chunk_bytes + no_ops * input_bytes).swapaxes(0, 1) + remade[next_chunk].swapaxes(0, 1)
+    return np.asarray(held.max(1) / np.maximum(chunk_bytes.sum(0), 1))
