@@ -44,6 +44,14 @@ class Lengths(NamedTuple):
         return float(2 / documents * (1 + np.expm1(-documents) / documents))
 
 
+def tokens_per_step(workload: Workload) -> float:
+    """Without the padding of samples whose lengths vary."""
+    lengths = Lengths.of(workload)
+    return workload.tokens * (
+        min(lengths.document, lengths.longest) / workload.seq_length if lengths.vary else 1
+    )
+
+
 def at_extreme_lengths(workload: Workload) -> list[Workload]:
     """With very short documents and with very long ones, if their length counts and is not stated."""
     kept, lengths = feature_settings(workload.stack.features), Lengths.of(workload)

@@ -11,6 +11,7 @@ from raysearch.frameworks.flags import framework_args
 from raysearch.job import GIB, Job, Layout
 from raysearch.job.launch import Launch
 from raysearch.job.layouts import Layouts
+from raysearch.job.lengths import tokens_per_step
 from raysearch.journal.records import Failure, Measurement, TrainingProbe, TrainingReport
 from raysearch.journal.result import Baseline, Basis, Candidate, Measured, Proxy, Result, Source, SpaceSummary
 from raysearch.journal.store import log_path
@@ -94,7 +95,7 @@ def _candidates(
             recorded=_recorded(standing),
             args=tuple(framework_args(job.framework, workload, standing.layout)),
             expected_step_time_s=standing.step_time_s,
-            tokens_per_s=standing.step_time_s and workload.tokens / standing.step_time_s,
+            tokens_per_s=standing.step_time_s and tokens_per_step(workload) / standing.step_time_s,
             mfu=standing.step_time_s and ideal_s / standing.step_time_s,
             ties_with_best=ties(standing),
         )

@@ -93,7 +93,8 @@ class Lora(Feature):
             # The adapter's output is scaled and added, and so is its gradient.
             b.elementwise(2 * outputs, 2 * outputs)
             b.elementwise(3 * outputs, 3 * source.elements)
-            held = np.maximum(outputs, source.elements)
+            # The forward pass holds the layer's output, the adapter's and their sum.
+            held = np.maximum(source.elements, 2 * outputs)
         own, b.module.tensors = b.module.tensors, []
         b.save(source)
         b.save(b.tensor(f"{b.module.name} adapter", experts * rows_b * rank))
