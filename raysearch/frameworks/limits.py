@@ -6,6 +6,7 @@ from raysearch.frameworks.flags import spells_any_interleaving
 from raysearch.frameworks.layers import recomputes_wasted
 from raysearch.frameworks.mm_model import DIST_TRAIN_MODEL
 from raysearch.frameworks.own_layout import own_training, why_stages_refused
+from raysearch.frameworks.stage_flags import list_limits
 from raysearch.frameworks.validation import checks, proven
 from raysearch.frameworks.validation.check import NOT_INTERLEAVED, PIPELINE, SP, ULYSSES, Training, condition
 from raysearch.frameworks.validation.megatron import uses_cuda_graphs
@@ -153,7 +154,7 @@ def limits(
         t = proven(t)
     found = [check.limit for check in checks(t) if not check.optional]
     if not workload.model.vision:
-        found += _of_stage_flags(t, bool(launch))
+        found += [*_of_stage_flags(t, bool(launch)), *list_limits(job, t)]
     if launch:
         found += _of_flags(t, launch)
         found += _of_experts(t) if workload.model.experts else ()
