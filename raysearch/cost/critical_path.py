@@ -7,7 +7,7 @@ import numpy as np
 from predictors.base import p_norm
 from raysearch.cost.costs import Costs
 from raysearch.cost.layer_costs import add_terms
-from raysearch.cost.stages import Contents, chunk_contents
+from raysearch.cost.stages import IN_ADVANCE, Contents, chunk_contents
 from raysearch.cost.terms import (
     CONTENTION,
     HOST,
@@ -21,6 +21,7 @@ from raysearch.cost.terms import (
 from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job import Hardware
 from raysearch.job.layouts import Floats, Ints, Num
+from raysearch.job.stages import chunk_sizes
 from raysearch.schedules import by_schedule, schedule_of
 from raysearch.schedules.simulation import duration_s
 
@@ -104,7 +105,17 @@ class CriticalPath:
                     schedule, times[FORWARD][:, same], times[BACKWARD][:, same], stages, count
                 )
                 seconds[rows[same]] = np.maximum(played_s, seconds[rows[same]])
+            if x.may_have(IN_ADVANCE):
+                seconds[rows] = self._with_recompute_in_advance(rows, seconds[rows], times[FORWARD])
         return seconds
+
+    def _with_recompute_in_advance(self, rows: Ints, seconds: Floats, forward_s: Floats) -> Floats:
+        """Chunks of one layer recompute while they wait for a gradient, which takes that out of the drain."""
+        x = self.costs.layouts.take(rows)
+        has_one_layer = np.max(chunk_sizes(self.costs.workload.model.num_layers, x), 0) == 1
+        hidden_s = x.column(IN_ADVANCE) * has_one_layer * (x.pp - 1) * np.median(forward_s, 0)
+        busy_s = self.costs.micro_batches[rows] * self.stage_s[:, rows].max(0)
+        return np.asarray(np.maximum(seconds - hidden_s, np.minimum(busy_s, seconds)))
 
     def visits(self, how: Pipeline) -> Floats:
         """How many micro-batches' worth of each stage lie on the path, shape (columns, layouts)."""

@@ -12,7 +12,17 @@ from raysearch.workload.boundaries import HANDOVER, IN_ENCODER, IN_LANGUAGE
 from raysearch.workload.description import Description
 from raysearch.workload.feature import LayerCount
 
-_DIMENSIONS = ("encoder_pp", "pp", "vpp", *SPLIT, "recompute", "recompute_num_layers", "encoder_recompute")
+IN_ADVANCE = "recompute_in_advance"
+_DIMENSIONS = (
+    "encoder_pp",
+    "pp",
+    "vpp",
+    *SPLIT,
+    "recompute",
+    "recompute_num_layers",
+    "encoder_recompute",
+    IN_ADVANCE,
+)
 
 
 class Contents(NamedTuple):
@@ -38,8 +48,11 @@ def chunk_contents(description: Description, x: Layouts, counts: Sequence[LayerC
     asked = np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
     first = np.clip(seam, start, end)
     last = np.minimum(first + asked * (x.recompute == FULL), end)
-    recomputed, exempt = np.zeros_like(layers), np.zeros((len(counts), *layers.shape))
     chunk, chunks = np.arange(len(end))[:, None], x.stages * x.vpp
+    if x.may_have(IN_ADVANCE):
+        # The model's last layer goes straight on to its backward pass.
+        last = np.clip(last, first, np.maximum(model.num_layers - x.column(IN_ADVANCE), first))
+    recomputed, exempt = np.zeros_like(layers), np.zeros((len(counts), *layers.shape))
     for n, kind in enumerate(description.kinds):
         if kind.role != "body" and not model.vision:
             # The end chunks hold these even if they have no layer.

@@ -22,7 +22,7 @@ as_sitecustomize(os.path.dirname(__file__))
 """
 _WEIGHTS: tuple[str, ...] = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers")
 _WEIGHTS += ("encoder_pp", "encoder_tp", "encoder_layers", "language_layers")
-_OPTIMIZER = ("dp", "cp", "zero_stage")
+_OPTIMIZER = ("dp", "cp", "zero_stage", "reuse_fp32_param")
 
 
 def handed_back(
@@ -84,7 +84,7 @@ def _checkpoint_warning(launch: Launch, result: Result) -> str | None:
     else:
         own = as_searched(args, job.workload, launch.launcher.world_size or job.devices)
     weights, optimizer = (
-        [name for name in names if getattr(own, name) != getattr(layout, name)]
+        [name for name in names if own.setting(name) != layout.setting(name)]
         for names in (_WEIGHTS, _OPTIMIZER)
     )
     if not (own.zero_stage or layout.zero_stage) or args.has("no-load-optim", "finetune"):

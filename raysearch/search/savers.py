@@ -4,7 +4,6 @@ A saver never shortens a step, so a layout with none bounds the time of all its 
 them bounds their memory. The search lists the ways of only those layouts that these bounds leave a chance.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,8 +12,7 @@ from raysearch.cost.estimator import Estimator
 from raysearch.job.dimension import keeps_to
 from raysearch.job.layouts import FULL, Ints, Layouts, Mask
 from raysearch.job.stages import chunk_sizes, stage_sizes
-from raysearch.space.legal import Space
-from raysearch.space.limits import within_limits
+from raysearch.space.legal import Space, ranges
 from raysearch.workload.features import LAYER_COUNTS
 
 _RECOMPUTED = "recompute_num_layers"
@@ -28,10 +26,11 @@ class Savers:
 
     def __init__(self, estimator: Estimator, space: Space) -> None:
         self._estimator, self._job, self._workload = estimator, space.job, space.job.workload
-        self._rules = space.saver_rules
+        self._rules = space.late_rules
         self._sets = space.saver_sets
         self._counts = [each for each in LAYER_COUNTS if each.name not in self._job.fix]
         self._early_rules = {rule: names for rule, names in self._rules.items() if not names & _COUNTS}
+        self._count_rules = self._rules.keys() - self._early_rules.keys()
 
     def sorted_out(self, x: Layouts) -> tuple[Layouts, Layouts]:
         """Those that cannot fit more cheaply than they are given here, and those whose ways are still open.
@@ -55,8 +54,8 @@ class Savers:
         return self._legal(self._with_least_recompute(x, self._fits))
 
     def ways_to_fit(self, x: Layouts) -> Layouts:
-        """Whole layers cost the most to recompute, so their count is cut first. Then the others' are, in each
-        order."""
+        """Whole layers cost the most to recompute, so their count is cut first. Then the others are, and each
+        of them gets to be the next."""
         if _RECOMPUTED not in self._job.fix:
             x = x.with_(recompute_num_layers=0)
         x = self._with_least_recompute(self.with_each_legal_set(x), self._fits)
@@ -66,13 +65,14 @@ class Savers:
         found, places = [x.take(slice(0))], np.zeros((0, len(self._counts)), np.int64)
         for own in np.unique(is_on, axis=1).T if len(x) else ():
             rows = x.take((own == is_on.T).all(1))
-            for order in itertools.permutations(np.flatnonzero(own) + 1):
+            for shift in range(max(own.sum(), 1)):
+                order = np.roll(np.flatnonzero(own) + 1, shift)
                 found.append(rows)
                 places = np.vstack(
                     [places, np.tile([*order, *[0] * (len(own) - len(order))], (len(rows), 1))]
                 )
         x = Layouts.joined(found)
-        for turn in places.T:
+        for turn in filter(np.any, places.T.astype(np.int64)):
             x = self._with_fewest(x, [each.name for each in self._counts], turn, self._fits)
         return self._legal(x)
 
@@ -108,7 +108,7 @@ class Savers:
         return keeps_to(self._early_rules, self._workload, pairs).reshape(len(rows), len(self._sets))[row]
 
     def _is_legal(self, x: Layouts) -> Mask:
-        return keeps_to(self._rules, self._workload, x) & within_limits(self._job, x)
+        return keeps_to(self._rules, self._workload, x)
 
     def _legal(self, x: Layouts) -> Layouts:
         return x.take(self._is_legal(x))
@@ -151,7 +151,7 @@ class Savers:
                 }
             )
 
-        too_few, enough, every = np.where(which > 0, 0, most), most.copy(), np.arange(len(x))
+        too_few, enough = np.where(which > 0, 0, most), most.copy()
         while (rows := np.flatnonzero(enough - too_few > 1)).size:
             gaps = (enough - too_few)[rows, None]
             parts = int(np.clip(_ROWS_FOR_FREE // len(rows), 2, gaps.max()))
@@ -159,9 +159,13 @@ class Savers:
             fitting = fits(counted(rows.repeat(parts - 1), tried.ravel())).reshape(tried.shape)
             enough[rows] = np.where(fitting, tried, enough[rows, None]).min(1)
             too_few[rows] = np.where(tried < enough[rows, None], tried, too_few[rows, None]).max(1)
-        while not is_bound and (barred := (enough < most) & ~self._is_legal(counted(every, enough))).any():
-            enough += barred
-        return counted(every, enough)
+        if not is_bound and (rows := np.flatnonzero(enough < most)).size:
+            # Not every count is legal.
+            owner, count = ranges(enough[rows], (most - enough)[rows])
+            legal = keeps_to(self._count_rules, self._workload, counted(rows[owner], count))
+            enough = most.copy()
+            np.minimum.at(enough, rows[owner[legal]], count[legal])
+        return counted(np.arange(len(x)), enough)
 
 
 def cheapest_fits(estimator: Estimator, space: Space, x: Layouts) -> Layouts:

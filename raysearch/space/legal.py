@@ -64,11 +64,12 @@ class Space:
         """The values that each may take."""
         rules = [*_rules_of_the_job(job), *rules_for(job.workload), *limit_rules(job)]
         reads = {rule: set(columns_read(partial(rule.broken, job.workload))) for rule in rules}
-        self.saver_rules = {rule: names for rule, names in reads.items() if names & unlisted}
-        """With the columns that each reads."""
+        chosen_late = unlisted | ({"recompute_num_layers"} - set(job.fix))
+        self.late_rules = {rule: names for rule, names in reads.items() if names & chosen_late}
+        """Those that read savers or counts of layers, with the columns that each reads."""
         self.saver_sets = self._saver_sets([each for each in SAVERS if each.name in unlisted])
         """The combinations that some layout may have, the smallest first."""
-        reads = {rule: names for rule, names in reads.items() if rule not in self.saver_rules}
+        reads = {rule: names for rule, names in reads.items() if rule not in self.late_rules}
         self._split_rules = [rule for rule, names in reads.items() if names & set(SPLIT)]
         # The split of the layers is chosen with vpp.
         reads = {rule: names | {"vpp"} if names & set(SPLIT) else names for rule, names in reads.items()}
@@ -95,7 +96,7 @@ class Space:
         self.count = int(self._first_number[-1])
 
     def _saver_sets(self, savers: Sequence[Dimension]) -> Layouts:
-        x, unchecked = Layouts(1), dict(self.saver_rules)
+        x, unchecked = Layouts(1), dict(self.late_rules)
         offered = {each.name: each.values(self.job) for each in savers}
         pending = set(offered)
         for name, values in offered.items():

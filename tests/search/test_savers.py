@@ -52,7 +52,7 @@ def with_every_way(space):
         x = Layouts.joined(
             [x, some.take(has_room & ((some.recompute != FULL) | (some.recompute_num_layers > 0)))]
         )
-    return x.take(keeps_to(space.saver_rules, space.job.workload, x) & within_limits(space.job, x))
+    return x.take(keeps_to(space.late_rules, space.job.workload, x) & within_limits(space.job, x))
 
 
 @pytest.mark.parametrize("seed", range(6))
