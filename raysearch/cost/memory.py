@@ -7,6 +7,7 @@ import numpy as np
 
 from raysearch.cost.costs import Costs
 from raysearch.cost.timing import FORWARD
+from raysearch.cost.uneven_chunks import with_uneven_chunks
 from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import chunk_sizes
 from raysearch.job.submodels import SubModel, submodels
@@ -145,14 +146,12 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         first = middle = last = layers
     else:
         first, middle, last = chunk_sizes(submodel.model.num_layers, x)
-        if x.lists_stages.any():
-            # Listed middle chunks differ, so each stage has the mean of its own.
-            inner = layers - count[entry] * first - count[head] * last
-            middle = np.where(x.lists_stages, inner / (x.vpp - count[entry] - count[head]).clip(1), middle)
+        # Listed chunks get their depth from `with_uneven_chunks`. Until then each is the stage's mean.
+        first, middle, last = (np.where(x.lists_stages, layers / x.vpp, n) for n in (first, middle, last))
     first_chunks = count[entry] * np.minimum(chunks, by_schedule(x, lambda s: s.end_chunks_in_flight(x)[0]))
     last_chunks = count[head] * np.minimum(chunks, by_schedule(x, lambda s: s.end_chunks_in_flight(x)[1]))
     in_flight = chunks * middle - first_chunks * (middle - first) - last_chunks * (middle - last)
-    depth = in_flight / np.maximum(layers, 1)
+    depth = with_uneven_chunks(c, in_flight / np.maximum(layers, 1), saved, hidden)
     activations, routed = depth * in_layers + first_chunks * saved[entry], depth * routed
     if submodel.vision:
         # Unlike the loss, a projector has further stages to wait for.

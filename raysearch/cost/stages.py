@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysearch.job.layouts import FULL, Floats, Ints, Layouts
-from raysearch.job.stages import SPLIT, chunk_ends
+from raysearch.job.layouts import Floats, Ints, Layouts
+from raysearch.job.stages import SPLIT, chunk_ends, recompute_counts
 from raysearch.workload.boundaries import HANDOVER, IN_ENCODER, IN_LANGUAGE
 from raysearch.workload.description import Description
 from raysearch.workload.feature import LayerCount
@@ -45,9 +45,8 @@ def chunk_contents(description: Description, x: Layouts, counts: Sequence[LayerC
     start, seam = np.pad(end, ((1, 0), (0, 0)))[:-1], model.vision.num_layers if model.vision else 0
     layers = before[:, end] - before[:, start]
 
-    asked = np.where(x.recompute_num_layers > 0, x.recompute_num_layers, model.num_layers)
     first = np.clip(seam, start, end)
-    last = np.minimum(first + asked * (x.recompute == FULL), end)
+    last = np.minimum(first + recompute_counts(model, x, len(end)).T, end)
     chunk, chunks = np.arange(len(end))[:, None], x.stages * x.vpp
     if x.may_have(IN_ADVANCE):
         # The model's last layer goes straight on to its backward pass.

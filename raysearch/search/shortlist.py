@@ -17,12 +17,12 @@ from raysearch.cost.stages import Stages
 from raysearch.job import Job, Layout
 from raysearch.job.layout import DEGREES, PASSES
 from raysearch.job.layouts import Floats, Ints, Layouts, Mask, Num
-from raysearch.job.stages import SPLIT, splits, with_stage_ends
+from raysearch.job.stages import SPLIT, with_stage_ends
 from raysearch.search.pruning import Pruner, Rows
 from raysearch.search.savers import Savers
 from raysearch.search.stage_balancing import balanced
 from raysearch.space.dimensions import CHOSEN_TO_FIT
-from raysearch.space.fix import allowed_ends
+from raysearch.space.fix import allowed_splits
 from raysearch.space.legal import Space, ranges
 from raysearch.workload.description import describe
 
@@ -97,8 +97,7 @@ def _splits_of(job: Job, pipeline: Layouts) -> Layouts | None:
     """The pipeline with each split of the layers. None if there are too many to list."""
     model, stages, own = job.workload.model, int(pipeline.stages[0]), int(pipeline.encoder_pp[0])
     if not model.vision:
-        first, last = allowed_ends(job, splits(model.num_layers, stages, int(pipeline.vpp[0]))).T
-        return pipeline.times(first_stage_layers=first, last_stage_layers=last)
+        return allowed_splits(job, pipeline)
     seam, layers = model.vision.num_layers, model.vision.num_layers + model.num_layers
     spans = [(0, seam, own), (seam, layers, stages - own)] if own else [(0, layers, stages)]
     if math.prod(math.comb(end - start - 1, parts - 1) for start, end, parts in spans) > _MOST_LISTED_SPLITS:

@@ -37,7 +37,9 @@ class Builder:
         self.kept = feature_settings(self.options.features)
         """The settings of the features that are not searched, by name."""
         self.element_bytes = DTYPE_BYTES[workload.dtype]
-        self.tp, self.sp, self.tp_group = x.tp, x.sequence_parallel, Group("tp", x.tp, 1)
+        self.tp, self.tp_group = x.tp, Group("tp", x.tp, 1)
+        # 2D tensor parallelism also leaves each rank one part in tp of the residual stream.
+        self.sp = np.minimum(x.tp - 1, 1) if "tp_2d" in self.kept else x.sequence_parallel
 
     @cached_property
     def tokens(self) -> Num:
