@@ -22,3 +22,10 @@ def job_of(folder, flags):
 def estimate(folder, flags, layout):
     job = job_of(folder, flags)
     return Estimator(job.hardware, job.workload.dtype).estimate(job.workload, layout)
+
+
+def saved_gib(folder, flags, layout, **settings):
+    """At the peak, by savers that have to cost time."""
+    without, saving = (estimate(folder, flags, each) for each in (layout, layout.with_settings(settings)))
+    assert saving.step_time_s > without.step_time_s
+    return without.peak_allocated_gib - saving.peak_allocated_gib

@@ -83,7 +83,8 @@ def test_a_shortened_model_has_only_layers_like_the_last(name):
 
 def test_flags_that_stay_limit_the_search():
     _, job = job_of(
-        "--num-layers 8 --use-distributed-optimizer --swap-optimizer --rampup-batch-size 16 16 1000"
+        "--num-layers 8 --use-distributed-optimizer --use-precision-aware-optimizer "
+        "--rampup-batch-size 16 16 1000"
     )
     layouts = list(Space(job).layouts())
     assert layouts and all(x.zero_stage or x.dp * x.cp == 1 for x in layouts)

@@ -28,6 +28,10 @@ def npu_groupmatmul_add_fp32(x, grad_output, group_list, main_grad):
     """In place."""
 
 
+def npu_apply_fused_adamw_v2(*tensors_and_settings):
+    """In place."""
+
+
 def npu_gmm(xs, weights, biases, group_list, group_type, group_list_type):
     return [xs[0].new_empty(len(xs[0]), weights[0].shape[-1])]
 

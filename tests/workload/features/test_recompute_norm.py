@@ -6,7 +6,7 @@ from raysearch.inputs.request import read_request
 from raysearch.job import GIB, Layout
 from tests.ascend_jobs import DENSE, EXPERTS, estimate, job_of
 
-FLAG = "--recompute-norm"
+FLAG, ON = "--recompute-norm", ("recompute-norm",)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ FLAG = "--recompute-norm"
 def test_each_layer_drops_the_outputs_of_two_norms_and_computes_them_again(
     tmp_path, model, layout, layers, elements
 ):
-    without, recomputed = (estimate(tmp_path, flags, layout) for flags in (model, f"{model} {FLAG}"))
+    without, recomputed = (estimate(tmp_path, model, layout.replace(features=f)) for f in ((), ON))
     saved_gib = without.peak_allocated_gib - recomputed.peak_allocated_gib
     # The norms' statistics go too, at four bytes a token.
     assert saved_gib == pytest.approx(layers * 2 * elements * 2 / GIB, rel=0.002)
@@ -29,24 +29,17 @@ def test_each_layer_drops_the_outputs_of_two_norms_and_computes_them_again(
 
 
 def test_the_peak_is_that_of_torch_npus_allocator(tmp_path):
-    predicted = estimate(tmp_path, f"{DENSE} {FLAG}", Layout(dp=8, zero_stage=1))
+    predicted = estimate(tmp_path, DENSE, Layout(dp=8, zero_stage=1, features=ON))
     assert predicted.peak_allocated_gib == pytest.approx(30.38, rel=0.004)
-
-
-def test_for_only_some_layers_it_is_left_out_with_a_warning(tmp_path):
-    options = job_of(tmp_path, f"{DENSE} {FLAG}").workload.stack
-    assert (options.features, options.unmodelled) == (("recompute-norm",), ())
-    options = job_of(tmp_path, f"{DENSE} {FLAG} {FLAG}-num-layers 2").workload.stack
-    assert (options.features, options.unmodelled) == ((), (f"{FLAG}, {FLAG}-num-layers",))
 
 
 @pytest.mark.parametrize(
     ("recompute", "layers"), [("none", None), ("selective", None), ("full", 2), ("full", None)]
 )
-def test_it_stays_beside_any_recompute_which_is_then_never_uniform(tmp_path, recompute, layers):
+def test_recompute_is_never_uniform_beside_it(tmp_path, recompute, layers):
     job = job_of(tmp_path, f"{DENSE} {FLAG}")
     request, _ = read_request([str(tmp_path / "train.sh")], {"global_batch_size": 32})
-    layout = Layout(dp=8, zero_stage=1, recompute=recompute, recompute_num_layers=layers)
+    layout = Layout(dp=8, zero_stage=1, recompute=recompute, recompute_num_layers=layers, features=ON)
     rewritten = args_for(request.launch, job.framework, job.workload, layout)
     for args in (rewritten, framework_args(job.framework, job.workload, layout)):
         assert (FLAG in args, "uniform" in args) == (True, False)

@@ -4,13 +4,13 @@ from raysearch.job import GIB, Layout
 from raysearch.workload.description import parameter_count
 from tests.ascend_jobs import DENSE, estimate, job_of
 
-FLAG = "--reuse-fp32-param"
+FLAG, ON = "--reuse-fp32-param", ("reuse-fp32-param",)
 
 
 @pytest.mark.parametrize(("zero_stage", "bytes_saved"), [(0, 2), (1, 2 / 8)])
 def test_it_saves_two_bytes_of_each_parameter_that_a_rank_updates(tmp_path, zero_stage, bytes_saved):
     layout = Layout(dp=8, zero_stage=zero_stage)
-    without, reused = (estimate(tmp_path, flags, layout) for flags in (DENSE, f"{DENSE} {FLAG}"))
+    without, reused = (estimate(tmp_path, DENSE, layout.replace(features=f)) for f in ((), ON))
     parameters = parameter_count(job_of(tmp_path, DENSE).workload.model)
     saved_gib = without.peak_allocated_gib - reused.peak_allocated_gib
     assert saved_gib == pytest.approx(bytes_saved * parameters / GIB, rel=1e-3)
@@ -21,5 +21,5 @@ def test_it_saves_two_bytes_of_each_parameter_that_a_rank_updates(tmp_path, zero
 
 def test_it_gives_the_peak_of_torch_npus_allocator_and_no_warning(tmp_path):
     assert job_of(tmp_path, f"{DENSE} {FLAG}").workload.stack.unmodelled == ()
-    predicted = estimate(tmp_path, f"{DENSE} {FLAG}", Layout(dp=8, zero_stage=1))
+    predicted = estimate(tmp_path, DENSE, Layout(dp=8, zero_stage=1, features=ON))
     assert predicted.peak_allocated_gib == pytest.approx(30.26, rel=0.004)
