@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from raysearch.frameworks.flags import spells_any_interleaving
 from raysearch.frameworks.layers import recomputes_wasted
 from raysearch.frameworks.mm_model import DIST_TRAIN_MODEL
 from raysearch.frameworks.own_layout import own_training, why_stages_refused
-from raysearch.frameworks.stage_flags import list_limits
+from raysearch.frameworks.stage_flags import list_limits, spells_any_interleaving
 from raysearch.frameworks.validation import checks, proven
 from raysearch.frameworks.validation.check import NOT_INTERLEAVED, PIPELINE, SP, ULYSSES, Training, condition
 from raysearch.frameworks.validation.megatron import uses_cuda_graphs

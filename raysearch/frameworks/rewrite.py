@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from raysearch.errors import InputError
-from raysearch.frameworks.flags import STAGE_FLAGS, multimodal_flags, stage_flags
+from raysearch.frameworks.flags import multimodal_flags
 from raysearch.frameworks.layers import (
     has_experts,
     padded_count,
@@ -20,6 +20,7 @@ from raysearch.frameworks.own_layout import (
     training,
     why_stages_refused,
 )
+from raysearch.frameworks.stage_flags import STAGE_FLAGS, stage_flags
 from raysearch.frameworks.validation import failed
 from raysearch.frameworks.validation.check import Training
 from raysearch.frameworks.versions import Version
@@ -64,12 +65,12 @@ def args_for(launch: Launch, framework: Framework, workload: Workload, layout: L
         return list(_suited(training(args, workload, version, layout), is_own=True).words)
     is_proxy = _is_proxy_run(given, workload.model)
     stages_stay = stays(_STAGE_FIELDS, STAGE_FLAGS) and not (is_proxy or why_stages_refused(given, version))
-    if stages_stay and not stays(("recompute", "recompute_num_layers"), ()):
+    if stages_stay and not stays(("recompute", "recompute_num_layers", "recomputed_layers"), ()):
         count = read_layout(args).recompute_num_layers or 0
         if given.has("schedules-method"):
             args = _past_no_ops(args, own.pp, count)
         else:
-            stages_stay = not recomputes_wasted(args, own.pp, count)
+            stages_stay = not (layout.recomputed_layers or recomputes_wasted(args, own.pp, count))
     if not stages_stay:
         args = _restaged(args, version, workload.model, layout, is_proxy)
     is_own = layout == own and not is_proxy

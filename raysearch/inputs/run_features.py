@@ -10,10 +10,10 @@ from pydantic import ValidationError
 from raysearch.errors import InputError
 from raysearch.frameworks.added_flags import AddedFlags
 from raysearch.frameworks.feature_words import as_flags, flags_of_word, split_words
-from raysearch.frameworks.flags import STAGE_FLAGS
 from raysearch.frameworks.layers import chunks
 from raysearch.frameworks.not_modelled import ignored_flags
 from raysearch.frameworks.own_layout import as_searched
+from raysearch.frameworks.stage_flags import STAGE_FLAGS
 from raysearch.inputs.run_notes import words_in
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Framework, Layout, Workload

@@ -14,7 +14,7 @@ from raysearch.job.limit import Limit
 
 PER_STAGE = "enable-recompute-layers-per-pp-rank"
 COUNTED_TOGETHER = (
-    *("pp", "vpp", "first_stage_layers", "last_stage_layers", "language_layers"),
+    *("pp", "vpp", "first_stage_layers", "last_stage_layers", "language_layers", "recomputed_layers"),
     *("recompute", "recompute_num_layers", "recompute_in_advance"),
     *("swap_attention", "swap_attention_num_layers", "swap_attention_mlp_layers"),
     *("recompute_norm", "recompute_norm_num_layers", "recompute_activation_function_num_layers"),

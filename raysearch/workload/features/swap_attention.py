@@ -5,6 +5,7 @@ are. With a count and no method all are swapped, and the first are recomputed.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from raysearch.job.dimension import Rule
 from raysearch.job.layouts import FULL, SELECTIVE, Num
 from raysearch.job.limit import Limit
 from raysearch.workload import mindspeed
-from raysearch.workload.block import Tensor
+from raysearch.workload.block import Calls, Tensor
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import LayerCount, Saver
 from raysearch.workload.spans import run_again
@@ -106,7 +107,8 @@ class SwapAttention(Saver):
             _swap(b, setting > 0)
         elif b.block.named("fc1", "router", "dispatch"):
             mlp = [module for module in b.block if module.name not in ("pre-mlp norm", "residual")]
-            run_again(b, mlp, setting == WITH_MLP, mlp[0].inputs)
+            # Their input stays saved as it is, or discarded.
+            run_again(b, mlp, setting == WITH_MLP, [replace(each, kept=False) for each in mlp[0].inputs])
 
 
 def _swap(b: Builder, where: Num) -> None:
@@ -115,12 +117,18 @@ def _swap(b: Builder, where: Num) -> None:
     for tensor in b.block.tensors:
         stays = tensor.name in _STAY or tensor.name.endswith(("statistics", "cosines and sines"))
         if tensor.lifetime == "saved" and not stays:
-            sizes[tensor.name] = np.maximum(sizes.get(tensor.name, 0), tensor.bytes * tensor.kept)
+            # A norm's output that is discarded afterwards travels all the same.
+            travels = tensor.kept | (tensor.name == "input norm")
+            sizes[tensor.name] = np.maximum(sizes.get(tensor.name, 0), tensor.bytes * travels)
     total, flops = np.maximum(sum(sizes.values()), 1), _mlp_flops(b)
     b.begin("swap")
     for name, size in sizes.items():
         window = flops * size / total
-        moved = b.offload(name, where & (size >= _LEAST_BYTES), window, 2 * window)
+        leaves = where & (size >= _LEAST_BYTES)
+        moved = b.offload(name, leaves, window, 2 * window)
+        if name == "input norm":
+            b.host_link(size * leaves - moved, Calls(forward=1), window)
+            b.host_link(size * leaves - moved, Calls(input_gradient=1), 2 * window)
         b.module.tensors.append(Tensor(name, moved, "byte", "staging"))
 
 

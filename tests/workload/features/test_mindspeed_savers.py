@@ -98,7 +98,7 @@ def test_any_legal_savers_read_back_from_flags_that_mindspeed_takes(tmp_path, fl
     legal = [each for each in x.take(keeps_to(space.saver_rules, job.workload, x)) if each.features]
     for layout in random.Random(0).sample(legal, 40):
         args = Arguments(args_for(launch, job.framework, job.workload, layout))
-        assert as_searched(args, job.workload, 8) == layout, args.words
+        assert as_searched(args, job.workload, 8) == layout, f"{layout}: {args.words}"
         assert why_refused(args, job.workload, 8) is None, args.words
         assert args.has("moe-alltoall-overlap-comm") or not args.has("moe-zero-memory")
         bare = Arguments(
