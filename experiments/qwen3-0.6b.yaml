@@ -13,5 +13,6 @@ model:
 seq_length: 4096
 global_batch_size: 4
 devices: 4
-hardware: ascend-910b
+# Its kernels run on 20 cores and move about 630 GB/s.
+hardware: ascend-910b4
 layout: {pp: 2, zero_stage: 1}

@@ -146,6 +146,8 @@ class Timing:
                 by_kind[operator.kind, operator.precision].append((table, operator))
             for work in (work for module in block for work in module.host_work):
                 self._add_host_work(table, work)
+            if any(module.kind == "cross entropy" for module in block):
+                table[FORWARD, KERNEL] += self.hardware.micro_batch_us * 1e-6
             calls += [(table, call, world_size) for call in block.collectives]
         for (kind, precision), operators in by_kind.items():
             self._add_operators(kind, precision, operators)
@@ -193,22 +195,23 @@ class Timing:
         for _, call, world_size in entries:
             # A call that a layout does not make is given a group of one, which takes no time.
             size = np.where(call.calls.forward + call.calls.backward > 0, call.group.size, 1)
-            # On a CPU the same core does both, so nothing is hidden.
             window_s = call.overlap_flops / (
                 hardware.peak_flops(call.payload.precision) * hardware.compute_efficiency
             )
             sizes = (call.payload.bytes, size, call.group.stride, world_size)
-            rows.append((_COLLECTIVES.index(call.kind), *sizes, window_s if hardware.overlap_cost < 1 else 0))
+            # On a CPU the same core does both, so nothing is hidden.
+            hidable = (1 - call.exposed_share) * (hardware.overlap_cost < 1)
+            rows.append((_COLLECTIVES.index(call.kind), *sizes, window_s, hidable))
 
         def predicted(table: Floats) -> Floats:
-            kind, payload, size, stride, world_size, window_s = table
+            kind, payload, size, stride, world_size, window_s, hidable = table
             pairwise = kind == _COLLECTIVES.index("send_recv")
             *inner, ranks = members_by_tier(network, pairwise, size, stride, world_size)
             latency, ramp, *transfers = self.collectives.contributions(
                 np.stack([kind, payload, ranks, *inner]).T
             ).T
             total = latency + ramp + sum(transfers)
-            hidden = np.minimum(total, window_s)
+            hidden = np.minimum(total * hidable, window_s)
             exposed = np.array([latency + ramp, *transfers]) * (1 - hidden / total)
             return np.vstack(
                 [exposed, hidden * hardware.overlap_cost, np.full_like(total, _LAUNCHES_PER_COLLECTIVE)]

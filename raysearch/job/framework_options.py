@@ -45,6 +45,10 @@ class NpuKernels(Value):
     rope: bool = True
     rms_norm: bool = True
     grouped_matmul: bool = True
+    coc_pieces: Whole = Field(0, ge=0, le=8)
+    """What CoC cuts a product into where tp's collectives are overlapped; 0 if one kernel does both."""
+
+    _serialize = omit_when_unset("coc_pieces")
 
 
 class Ignored(Value):

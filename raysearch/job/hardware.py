@@ -54,8 +54,14 @@ class Hardware(Value):
     """The part of peak FLOP/s that a large matrix product reaches."""
     attention_efficiency: Positive = Field(0.55, le=1)
     """The part of peak FLOP/s that flash attention reaches on long sequences."""
+    attention_tile: Size = 128
+    """Keys in a block of flash attention. The blocks on the causal mask's edge are computed whole."""
+    attention_least_width: Size = 1
+    """Narrower heads are no quicker than this, where the softmax runs on other cores than the products."""
     memory_efficiency: Positive = Field(0.8, le=1)
     """The part of peak memory bandwidth that a simple kernel reaches."""
+    indexed_efficiency: Positive = Field(1, le=1)
+    """The part of that which unfused kernels reach when they gather and scatter rows by an index."""
     link_efficiency: Positive = Field(0.8, le=1)
     """The part of a node's peak link bandwidth that a large collective reaches."""
     network_efficiency: Positive = Field(0.6, le=1)
@@ -64,6 +70,8 @@ class Hardware(Value):
     """Device time of the smallest kernel."""
     launch_us: Positive = 35.0
     """Host time for each kernel, with the framework's Python around it."""
+    micro_batch_us: float = Field(0, ge=0)
+    """How long the device waits in each micro-batch, while its host reads the loss and the next batch."""
     collective_us: Positive = 10.0
     """Time of the smallest collective between two devices in a node."""
     overlap_cost: float = Field(0.3, ge=0, le=1)

@@ -22,6 +22,9 @@ _A100 = Hardware(
     attention_efficiency=0.5,
     link_efficiency=0.85,
     kernel_us=4,
+    host_memory_gib=2048,
+    host_link_gb_per_s=12,
+    host_memory_gb_per_s=25,
 )
 
 _H100 = _A100.replace(
@@ -35,6 +38,8 @@ _H100 = _A100.replace(
     compute_efficiency=0.72,
     kernel_us=3,
     collective_us=7,
+    host_link_gb_per_s=40,
+    host_memory_gb_per_s=40,
 )
 
 _H200 = _H100.replace(name="h200", memory_gib=139.8, memory_gb_per_s=4800)
@@ -62,6 +67,9 @@ _GH200 = _H100.replace(
     memory_gb_per_s=4000,
     inter_node_gb_per_s=25,
     full_mesh=True,
+    host_memory_gib=480,
+    host_link_gb_per_s=170,
+    host_memory_gb_per_s=300,
 )
 
 _B200 = _H100.replace(
@@ -96,6 +104,9 @@ _CPU = Hardware(
     runtime_gib=0,
     fragmentation=0,
     run_noise=0.03,
+    host_memory_gib=64,
+    host_link_gb_per_s=10,
+    host_memory_gb_per_s=20,
 )
 
 _ASCEND_910B = Hardware(
@@ -110,28 +121,84 @@ _ASCEND_910B = Hardware(
     inter_node_gb_per_s=25,
     full_mesh=True,
     workspace_mib=10,
-    cores=24,
-    memory_efficiency=0.6,
+    cores=20,
+    compute_efficiency=0.9,
+    attention_efficiency=0.52,
+    attention_tile=256,
+    attention_least_width=128,
+    memory_efficiency=0.72,
     link_efficiency=0.7,
+    indexed_efficiency=0.2,
+    overlap_cost=0.2,
     launch_us=45,
+    micro_batch_us=4500,
+    fragmentation=0.025,
     collective_us=50,
+    host_memory_gib=1536,
+    host_link_gb_per_s=20,
+    host_memory_gb_per_s=15,
 )
 
 _ASCEND_910C = _ASCEND_910B.replace(
     name="ascend-910c",
     devices_per_node=16,
     memory_gib=61.27,
+    cores=24,
     half_tflops=353.9,
     fp32_tflops=99.5,
     inter_node_gb_per_s=24.5,
     full_mesh=False,
     link_efficiency=0.9,
+    host_memory_gib=2048,
 )
+
+
+def _variant(family: Hardware, name: str, cores: int, mhz: int, **others: float) -> Hardware:
+    """A cube core does 8,192 FLOPs a cycle in half precision."""
+    half_tflops = round(cores * mhz * 8192e-6, 1)
+    fp32_tflops = round(family.fp32_tflops * half_tflops / family.half_tflops, 1)
+    return family.replace(name=name, cores=cores, half_tflops=half_tflops, fp32_tflops=fp32_tflops, **others)
+
+
+# By what a device's name holds. A name comes before those that it contains.
+_A2_VARIANTS = {
+    "910b1": _variant(_ASCEND_910B, "ascend-910b1", 24, 1850),
+    "910b2c": _variant(_ASCEND_910B, "ascend-910b2c", 24, 1800),
+    "910b2": _variant(_ASCEND_910B, "ascend-910b2", 24, 1800),
+    "910b3": _variant(_ASCEND_910B, "ascend-910b3", 20, 1800),
+    "910b4[-_]1": _variant(_ASCEND_910B, "ascend-910b4-1", 20, 1500),
+    # Attention passes its scores between cores through memory, so it is slower where that is.
+    "910b4": _variant(
+        _ASCEND_910B,
+        "ascend-910b4",
+        20,
+        1500,
+        memory_gib=29.49,
+        memory_gb_per_s=880,
+        attention_efficiency=0.4,
+    ),
+}
+_A3_VARIANTS = {
+    f"910[-_]{part}": _variant(_ASCEND_910C, f"ascend-910-{part}", cores, mhz)
+    for part, cores, mhz in (
+        *((9362, 20, 1500), (9372, 20, 1800)),
+        *((9381, 24, 1800), (9382, 24, 1800)),
+        *((9391, 24, 1850), (9392, 24, 1850)),
+    )
+}
+_FAMILIES = {
+    each.name: family.name
+    for family, variants in ((_ASCEND_910B, _A2_VARIANTS), (_ASCEND_910C, _A3_VARIANTS))
+    for each in variants.values()
+}
 
 PRESETS = MappingProxyType(
     {
         each.name: each
-        for each in (_CPU, _A100, _A800, _H100, _H800, _H20, _H200, _GH200, _B200, _ASCEND_910B, _ASCEND_910C)
+        for each in (
+            *(_CPU, _A100, _A800, _H100, _H800, _H20, _H200, _GH200, _B200, _ASCEND_910B, _ASCEND_910C),
+            *sorted((*_A2_VARIANTS.values(), *_A3_VARIANTS.values()), key=lambda each: each.name),
+        )
     }
 )
 
@@ -150,7 +217,10 @@ class Chip:
 # The first that matches counts, so a name comes before those that it contains.
 _CHIPS = (
     Chip(r"910_95|ascend\W?950", _ASCEND_910C, "far"),
-    Chip(r"910c|910_93", _ASCEND_910C),
+    Chip(r"910b4.*64 ?g", PRESETS["ascend-910b4-1"]),
+    # The 3 in "910B32G" is of its memory.
+    *(Chip(rf"{name}(?!\d)", each) for name, each in (_A2_VARIANTS | _A3_VARIANTS).items()),
+    Chip(r"910c|910[-_]93", _ASCEND_910C),
     Chip(r"910b", _ASCEND_910B),
     Chip(r"910(a|pro|premium)", _ASCEND_910B, "far"),
     Chip(r"310[pb]|ascend\W?310", _ASCEND_910B, "far"),
@@ -177,7 +247,6 @@ _CHIPS = (
 
 # Parts whose name tells their memory without a figure for it, in GiB.
 _MEMORY_OF_PARTS = (
-    (r"910b4(?![-_]1)", 29.49),
     (r"h20\W?3e|gh200.*(hbm3e|144)", _H200.memory_gib),
     # The figure in another GH200's name is the memory of its CPU.
     (r"gh200", _GH200.memory_gib),
@@ -187,6 +256,19 @@ _SIZE = re.compile(r"(?<!\d)(\d{1,3}) ?g(?:i?b)?(?![a-z/]|\.\d)|(?<=a[18]00[-_])
 _NETWORK_GBIT = frozenset({100, 200, 400, 800})
 _USABLE_PART = {"cuda": 0.985, "npu": 29.49 / 32, "cpu": 1}
 """Of the nominal size."""
+
+
+def family_of(hardware: Hardware) -> str:
+    """The name of the preset that stands for all of its variants. Runs take the same memory on them."""
+    return _FAMILIES.get(hardware.name, hardware.name)
+
+
+def as_fast(one: Hardware, other: Hardware) -> bool:
+    """Whether times on one preset may hold for the other. A family's own stands for any of its variants."""
+    if family_of(one) != family_of(other):
+        return False
+    speeds = {(PRESETS[each.name].half_tflops, PRESETS[each.name].memory_gb_per_s) for each in (one, other)}
+    return len(speeds) == 1 or family_of(one) in (one.name, other.name)
 
 
 def chip_named_in(device_name: str) -> Chip | None:
@@ -204,7 +286,11 @@ def memory_named_in(device_name: str) -> float | None:
         size = min(sizes) / 8 if min(sizes) > 3 * preset.memory_gib else min(sizes)
         is_the_presets = size * 0.92 < preset.memory_gib <= size
         memory_gib = preset.memory_gib if is_the_presets else round(size * _USABLE_PART[preset.device], 2)
-    return None if chip and chip.likeness != "far" and memory_gib == preset.memory_gib else memory_gib or None
+    if not chip or chip.likeness == "far":
+        return memory_gib or None
+    # A variant's run may be predicted with its family's preset, which has the usual size.
+    memory_gib = memory_gib or preset.memory_gib
+    return None if memory_gib == PRESETS[family_of(preset)].memory_gib else memory_gib
 
 
 def preset_for(kind: DeviceKind, device_name: str) -> tuple[Hardware, bool]:

@@ -83,6 +83,9 @@ def activation(b: Builder, name: str, source: Tensor, rows: Num, width: Num, exp
         )
     elif fused:
         b.elementwise((inputs + 1) * size * experts, (2 * inputs + 1) * size * experts)
+    elif is_plain and npu_swiglu and not routed:
+        # Both halves are copied out for SiLU and for the product, and their gradients joined.
+        b.elementwise(9 / 4 * size, 17 / 4 * size, count=4)
     else:
         b.operator(b.model.activation, (rows, width), BOTH_PASSES.times(experts))
         b.elementwise(2 * size * routed, 10 * size * routed, experts)
@@ -106,6 +109,12 @@ def rope(b: Builder, name: str, heads: Num, width: int) -> None:
         b.elementwise(2 * b.tokens * heads * width, 2 * b.tokens * heads * width)
     else:
         b.operator("fused_rope" if b.npu and b.npu.rope else "rope", (b.tokens, heads, width))
+        if b.npu and b.npu.rope:
+            # Each call works out its cosines and sines anew, and takes its part of the heads as a copy.
+            table, size = b.tokens / b.x.micro_batch_size * width, b.tokens * heads * width
+            b.elementwise(4 * table, count=7)
+            b.elementwise(size, 2 * size)
+            b.elementwise(0, size, count=2)
         b.save(b.tensor(f"{name} cosines and sines", 2 * b.tokens / b.x.micro_batch_size * width))
 
 

@@ -71,9 +71,11 @@ def _attention(
     hardware: Hardware, e: int, batch: Num, heads: Num, kv_heads: Num, queries: Num, keys: Num, width: Num
 ) -> tuple[Demand, Demand]:
     # The causal mask spares a triangle, except for the tiles on its edge.
-    flops = 4.0 * batch * heads * width * queries * (keys - queries / 2)
-    edge = 4.0 * batch * heads * width * queries * _TILE
-    idle = edge + 4.0 * (hardware.cores - 1) / 2 * width * _TILE * (keys - queries / 2)
+    seen, timed_width = keys - queries / 2, np.maximum(width, hardware.attention_least_width)
+    flops = 4.0 * batch * heads * width * queries * seen
+    edge = np.minimum(hardware.attention_tile, np.maximum(queries / 2, _TILE))
+    last_wave = (hardware.cores - 1) / 2 * _TILE * seen
+    idle = 4.0 * timed_width * (batch * heads * queries * (seen + edge) + last_wave) - flops
     moved = 2 * e * batch * width * (heads * queries + kv_heads * keys)
     return Demand(flops, idle, moved), Demand(2.5 * flops, 2.5 * idle, 3 * moved, 3)
 
@@ -84,6 +86,7 @@ def _full_attention(
     flops = 4.0 * batch * heads * width * length * length
     idle = flops * (np.ceil(length / _TILE) * _TILE / length - 1) * (hardware.cores > 1)
     idle = idle + 4.0 * (hardware.cores - 1) / 2 * width * _TILE * length
+    idle = idle + (flops + idle) * np.maximum(hardware.attention_least_width / width - 1, 0)
     moved = 4 * e * batch * width * heads * length
     return Demand(flops, idle, moved), Demand(2.5 * flops, 2.5 * idle, 3 * moved, 3)
 
@@ -113,7 +116,7 @@ def _cross_entropy(hardware: Hardware, e: int, rows: Num, vocab: Num) -> tuple[D
 def _route(
     hardware: Hardware, e: int, rows: Num, experts: Num, topk: Num, width: Num
 ) -> tuple[Demand, Demand]:
-    moved = 6 * e * rows * topk * width + 40 * rows * experts
+    moved = 6 * e * rows * topk * width / hardware.indexed_efficiency + 40 * rows * experts
     return Demand(0, 0, moved, 20), Demand(0, 0, moved, 10)
 
 

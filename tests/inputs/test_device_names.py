@@ -25,10 +25,10 @@ def table(folder, *devices):
 @pytest.mark.parametrize(
     ("kind", "name", "preset", "exact"),
     [
-        ("npu", "Ascend910B2C", "ascend-910b", True),
+        ("npu", "Ascend910B2C", "ascend-910b2c", True),
         ("npu", "Atlas 800T A2", "ascend-910b", True),
         ("npu", "Atlas 900 A3 SuperPoD", "ascend-910c", True),
-        ("npu", "Ascend910_9392", "ascend-910c", True),
+        ("npu", "Ascend910_9392", "ascend-910-9392", True),
         ("npu", "Ascend310P3", "ascend-910b", False),
         ("npu", "Ascend910A", "ascend-910b", False),
         ("npu", "Ascend910ProB", "ascend-910b", False),

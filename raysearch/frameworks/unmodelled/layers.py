@@ -19,8 +19,8 @@ UNMODELLED = (
     ),
     Unmodelled(
         "A bias on the attention scores",
-        "position-embedding-type=alibi|relative",
-        settings="alibi-* square-alibi-mask fill-neg-inf relative-attention-*",
+        "position-embedding-type=relative",
+        settings="relative-attention-*",
         activations=(1, 1.3),
     ),
     Unmodelled("Norms after attention and the MLP", "post-norm", activations=(1, 1.15), doubt=SLIGHT),
@@ -63,9 +63,10 @@ UNMODELLED = (
         "te-comparison-with-bf16 moe-routing-trace-path",
         settings="moe-routing-trace-*",
     ),
+    Unmodelled("The legacy models, apart from their SwiGLU", "use-legacy-models", doubt=SLIGHT),
     Unmodelled(
         "Another implementation of the layers",
-        "use-legacy-models mtp-spec optimization-level!=2 ai-framework!=pytorch moe-model-type=deepspeed_moe "
+        "mtp-spec optimization-level!=2 ai-framework!=pytorch moe-model-type=deepspeed_moe "
         "layerwise-disaggregated-training export-quant-cfg "
         r"spec!=(local|\S*\.(qwen3|deepseek|bailing|plm|phi35_moe|qwen2_moe|minicpm|gpt_layer)_specs?)(\s.*)?",
         settings="expert-interval moe-train-capacity-factor noisy-gate-policy enable-token-rearrange-opt "

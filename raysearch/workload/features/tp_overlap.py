@@ -5,13 +5,17 @@ from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule
 from raysearch.job.layouts import Num
 from raysearch.job.limit import Limit
-from raysearch.job.presets import PRESETS, chip_named_in
+from raysearch.job.presets import chip_named_in, family_of
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
 
 _MC2, _COC = "use-ascend-mc2", "use-ascend-coc"
 _FUSED_COC_TP = 8
-_FEWEST_COC_PIECES = 2
+_FEWEST_COC_PIECES, _MOST_COC_PIECES = 2, 8
+# Each piece is sliced, multiplied, sent and waited for.
+_COC_LAUNCHES_PER_PIECE = 3
+# MC2 chooses its own. This many suit the published runs.
+_PIECES_IN_A_KERNEL = 4
 
 
 class TpOverlap(Feature):
@@ -87,11 +91,31 @@ class TpOverlap(Feature):
         return flags | {"coc-parallel-num": _FEWEST_COC_PIECES}
 
     def transform(self, b: Builder, setting: Num) -> None:
-        """The product is cut into tp pieces, and all but one run beside the collective that it waits for."""
+        """The product is cut into pieces, and all but one run beside the collective that it waits for."""
         rows, width_in, width_out = b.module.operators[0].shape
-        for call in b.module.collectives:
-            if call.payload.name in ("input", "output", "output gradient") and call.kind != "all_reduce":
-                call.overlap_flops = setting * 2.0 * rows * width_in * width_out * (b.tp - 1) / b.tp
+        in_python = b.npu.coc_pieces if b.npu else 0
+        pieces = (in_python or _PIECES_IN_A_KERNEL) if b.npu else b.tp
+        for call in list(b.module.collectives):
+            if call.payload.name not in ("input", "output", "output gradient") or call.kind == "all_reduce":
+                continue
+            call.overlap_flops = setting * 2.0 * rows * width_in * width_out * (pieces - 1) / pieces
+            # In Transformer Engine's ring a rank starts with the piece that it already has.
+            call.exposed_share = 1 / pieces if b.npu else 0
+            if in_python:
+                # Pieces interleave the ranks' tokens, so the product's other side is copied into order.
+                copied = rows * (width_out if call.payload.name == "input" else width_in)
+                if call.payload.name == "output gradient":
+                    copied = copied + call.payload.elements
+                moved = 2 * b.element_bytes * copied
+                launches = _COC_LAUNCHES_PER_PIECE * pieces
+                b.operator("stream", (moved / launches,), call.calls.times(setting * launches))
+
+
+def coc_pieces(args: Arguments) -> int:
+    """In the layouts that overlap, as `write` has them. 0 for MC2 and for CoC's fused kernel."""
+    if not args.has(_COC) or args.has("coc-fused-kernel"):
+        return 0
+    return min(args.number("coc-parallel-num"), _MOST_COC_PIECES) if _coc_splits(args) else _FEWEST_COC_PIECES
 
 
 def _coc_splits(args: Arguments) -> bool:
@@ -109,6 +133,6 @@ def _overlaps(args: Arguments) -> bool:
 
 def _is_atlas_a2(hardware: Hardware) -> bool:
     if chip := chip_named_in(hardware.name):
-        return chip.preset == PRESETS["ascend-910b"] and (chip.likeness == "exact" or hardware.full_mesh)
+        return family_of(chip.preset) == "ascend-910b" and (chip.likeness == "exact" or hardware.full_mesh)
     # The user's own hardware may be called anything. An A2 node is a full mesh, and an A3 is switched.
     return hardware.full_mesh

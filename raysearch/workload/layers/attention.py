@@ -58,6 +58,8 @@ class Attention:
             b.tensor("key", key, kept=copied | rewritten),
             b.tensor("value copy", key, kept=copied),
         ]
+        if b.npu:
+            b.elementwise(2 * key, count=2 * copied)
         keys = min(self.span or length, length)
         core = CoreAttention(
             heads, kv_heads, width, width, width, queries, in_kernel, length, keys, self.span

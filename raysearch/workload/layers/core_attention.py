@@ -43,7 +43,8 @@ class CoreAttention:
             self.span and b.workload.seq_length > self.span and b.workload.seq_length % self.span
         )
         pads_values = self.kernel_value_width != self.value_width
-        copied = self.copies_output | (pads_values or joins_spans or not b.trained)
+        is_saved_next = b.trained or b.options.flash_attention
+        copied = self.copies_output | (pads_values or joins_spans or not is_saved_next)
         b.save(b.tensor("kernel output", output), copied & b.options.flash_attention)
         b.temporary(temporaries + query + output + b.hidden)
         b.save(b.tensor(NAME, output), copied ^ True)

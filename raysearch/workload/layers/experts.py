@@ -68,7 +68,8 @@ def _dispatch(b: Builder, experts: Experts, load: Num, arriving: Tensor) -> None
     """Tokens travel to their experts and back. Their routing weights only travel there."""
     ep, etp, hidden_size = b.x.ep, b.x.expert_tp, b.model.hidden_size
     b.begin("permute", "permute")
-    b.operator("route", (b.own_tokens, experts.count, experts.topk, hidden_size))
+    # MindSpeed's dispatchers index the tokens of the whole expert-tensor-parallel group.
+    b.operator("route", (b.own_tokens * (etp if b.npu else 1), experts.count, experts.topk, hidden_size))
     b.save(b.tensor("routing map", b.own_tokens * (experts.count * 2 + experts.topk * 24), "byte"))
 
     b.begin("dispatch", "dispatch")

@@ -8,6 +8,8 @@ from raysearch.workload.block import Calls
 from raysearch.workload.builder import Builder
 from raysearch.workload.modules import column_linear, dropout, norm
 
+_LONGEST_NPU_ROW = 65_535
+
 
 def vocab_rows(model: Model, tp: Num) -> Num:
     """Of the embedding, on one rank."""
@@ -49,6 +51,9 @@ class Loss:
         width, vocab = b.model.hidden_size, vocab_rows(b.model, b.tp)
         normed = norm(b, "final norm", b.own_tokens, width)
         logits = column_linear(b, "output layer", normed, width, vocab, self.owns_weight)
+        if b.npu:
+            # The backward products rearrange rows that are too long, and read them several times.
+            b.elementwise(0, 4 * logits.elements, count=2 * (vocab > _LONGEST_NPU_ROW))
         b.begin("cross entropy", "cross entropy", logits)
         fused, compiled = b.options.fused_cross_entropy, b.options.compiled_cross_entropy
         if fused:

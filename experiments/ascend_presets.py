@@ -1,0 +1,112 @@
+"""Fits the Ascend presets' few constants to the published runs, and scores each model without its own runs.
+
+    python experiments/ascend_presets.py DATA/runs
+
+The fit is one robust Gauss-Newton step from the presets, on the logarithms of the constants. It is held near
+values that do not come from these runs. Where it moves the constants, put them in the presets and run again.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from raysearch.commands.predict import estimate_runs
+from raysearch.cost.estimator import Estimator
+from raysearch.inputs.run_table import parse_run, read_rows
+from raysearch.inputs.sheet import CellError
+from raysearch.job.presets import chip_named_in
+from raysearch.workload.description import model_flops
+
+TABLES = ("ascend_modellink", "ascend_ci_times", "ascend_2026")
+# What is expected before any whole run, and the logarithm of the factor by which that may be off.
+PRIORS = {
+    "compute_efficiency": (0.88, 0.1),  # the products of the recorded profiles
+    "attention_efficiency": (0.4, 0.2),  # the Qwen3 profile
+    "memory_efficiency": (0.72, 0.05),  # the elementwise kernels of the recorded profiles
+    "link_efficiency": (0.7, 0.1),  # the Qwen3 profile's transfers
+    "indexed_efficiency": (0.3, 1),
+    "overlap_cost": (0.3, 0.5),
+    "launch_us": (45, 0.5),
+    "collective_us": (50, 0.7),
+    "micro_batch_us": (2000, 1),
+}
+USUAL_ERROR, STEP = 0.07, 0.05
+
+
+def load(folder):
+    for table in TABLES:
+        for row in read_rows(folder / f"{table}.csv"):
+            try:
+                yield table, parse_run(row)
+            except CellError as error:
+                print(f"{table}: refused: {error}")
+
+
+def family(run):
+    """Such as `llama` for all its generations and sizes."""
+    name = re.sub(r"^(tune|pretrain)_|^(code|chat)", "", run.row.cells["model"].lower())
+    return re.match("[a-z]+", name)[0]
+
+
+def estimates(runs, **factors):
+    presets, found = [chip_named_in(run.device).preset for run in runs], {}
+    for preset in set(presets):
+        hardware = preset.model_copy(update={name: getattr(preset, name) * f for name, f in factors.items()})
+        own = [i for i, each in enumerate(presets) if each == preset]
+        found |= zip(own, estimate_runs(Estimator(hardware, "bf16"), [runs[i] for i in own]), strict=True)
+    return [found[i] for i in range(len(runs))]
+
+
+def main(folder):
+    tables, runs = zip(*load(folder), strict=True)
+    tables, families = np.array(tables), np.array([family(run) for run in runs])
+    true_s = np.array([run.row.real("step_time_s") for run in runs])
+
+    def log_errors(found):
+        return np.log([each.step_time_s for each in found] / true_s)
+
+    now, preset = estimates(runs), chip_named_in("910B").preset
+    errors = log_errors(now)
+    moved = [log_errors(estimates(runs, **{name: np.exp(STEP)})) for name in PRIORS]
+    slopes = (np.transpose(moved) - errors[:, None]) / STEP
+    expected, spreads = np.transpose(list(PRIORS.values()))
+    current = np.array([getattr(preset, name) for name in PRIORS])
+    # What is not modelled would be blamed on the constants, and a layout that was run again is no more news.
+    teaches = np.array([not run.not_modelled for run in runs])
+    jobs = [(run.workload.model, run.workload.seq_length, run.layout) for run in runs]
+    weights = np.array([jobs.count(job) ** -0.5 for job in jobs])
+
+    def fitted(seen):
+        def residuals(step):
+            misses = (errors + slopes @ step)[seen] / USUAL_ERROR
+            softened = np.sign(misses) * np.sqrt(2 * np.log1p(misses**2))
+            return np.concatenate([weights[seen] * softened, (step + np.log(current / expected)) / spreads])
+
+        return least_squares(residuals, np.zeros(len(PRIORS))).x
+
+    work = np.array([model_flops(run.workload) / run.layout.world_size for run in runs])
+    left_out, baseline = np.zeros((2, len(runs)))
+    for own in (families == name for name in set(families)):
+        left_out[own] = errors[own] + slopes[own] @ fitted(teaches & ~own)
+        baseline[own] = np.log(work / true_s)[own] - np.median(np.log(work / true_s)[~own])
+
+    low_s, high_s = np.transpose([(each.step_time_low_s, each.step_time_high_s) for each in now])
+    is_inside, fits = (low_s <= true_s) & (true_s <= high_s), np.array([each.fits for each in now])
+    print("| data | rows | preset | family left out | one FLOP/s for all | in interval | not `fits` |")
+    print("|---" * 7 + "|")
+    for table in TABLES:
+        for name, own in ((table, tables == table), ("  all modelled", (tables == table) & teaches)):
+            if own.any():
+                means = [np.abs(np.expm1(each[own])).mean() for each in (errors, left_out, baseline)]
+                cells = " | ".join(f"{each:.1%}" for each in (*means, is_inside[own].mean()))
+                print(f"| {name} | {own.sum()} | {cells} | {(~fits[own]).sum()} |")
+    print("\n| constant | expected | in the preset | fitted |\n|---|---|---|---|")
+    for row in zip(PRIORS, expected, current, current * np.exp(fitted(teaches)), strict=True):
+        print("| {} | {:.4g} | {:.4g} | {:.4g} |".format(*row))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
