@@ -71,7 +71,7 @@ def layer(costs, name):
 
 def per_step(costs, stage, amount):
     """Sums `amount(block)`, which gives a forward and a backward figure, over one step of a stage."""
-    total, (counts, recomputed, _) = 0, costs.stages.contents
+    total, (counts, recomputed, *_) = 0, costs.stages.contents
     for kind, count, again in zip(costs.description.kinds, counts, recomputed, strict=True):
         for sublayer in kind.sublayers:
             forward, backward = amount(costs.layers.sublayers[sublayer].block)

@@ -13,7 +13,7 @@ from raysearch.job.limit import Limit
 from raysearch.job.presets import PRESETS
 from raysearch.workload.block import Block, Calls, Module, Tensor
 from raysearch.workload.builder import Builder
-from raysearch.workload.feature import LayerCount, Saver
+from raysearch.workload.feature import LayerCount
 from raysearch.workload.features.recompute_modules import MODULE_SAVERS, has_own_norm
 from raysearch.workload.operators import KINDS
 from raysearch.workload.script_saver import ScriptSaver, uses_cuda_graphs
@@ -117,7 +117,7 @@ class _Offloaded(ScriptSaver):
             _offload(b, modules, setting)
 
 
-class OffloadAttnNorm(_Offloaded, Saver):
+class OffloadAttnNorm(_Offloaded):
     """The input of attention's norm waits on the host, where that is not fused into the next linear layer."""
 
     name = "offload_attn_norm"
@@ -127,7 +127,7 @@ class OffloadAttnNorm(_Offloaded, Saver):
         return b.block.named("input norm") if has_own_norm(b.workload, b.block) else Block()
 
 
-class OffloadQkvLinear(_Offloaded, Saver):
+class OffloadQkvLinear(_Offloaded):
     """What the projections to queries, keys and values save waits on the host."""
 
     name = "offload_qkv_linear"
@@ -138,7 +138,7 @@ class OffloadQkvLinear(_Offloaded, Saver):
         return b.block[has_own_norm(b.workload, b.block) : kinds.index("core attention")]
 
 
-class OffloadCoreAttn(_Offloaded, Saver):
+class OffloadCoreAttn(_Offloaded):
     """Queries, keys and values wait on the host, unless core attention is recomputed."""
 
     name = "offload_core_attn"
@@ -151,7 +151,7 @@ class OffloadCoreAttn(_Offloaded, Saver):
         super().transform(b, setting * (b.x.recompute != SELECTIVE))
 
 
-class OffloadAttnProj(_Offloaded, Saver):
+class OffloadAttnProj(_Offloaded):
     """The input of attention's output projection waits on the host."""
 
     name = "offload_attn_proj"
@@ -167,7 +167,7 @@ class OffloadAttnProj(_Offloaded, Saver):
         return b.block.named("output projection")
 
 
-class OffloadMlpNorm(_Offloaded, Saver):
+class OffloadMlpNorm(_Offloaded):
     """The input of the norm before the experts waits on the host."""
 
     name = "offload_mlp_norm"
@@ -177,7 +177,7 @@ class OffloadMlpNorm(_Offloaded, Saver):
         return b.block.named("pre-mlp norm")
 
 
-class OffloadExpertFc1(_Offloaded, Saver):
+class OffloadExpertFc1(_Offloaded):
     """The tokens that reach a rank's grouped experts wait on the host."""
 
     name = "offload_expert_fc1"
@@ -188,7 +188,7 @@ class OffloadExpertFc1(_Offloaded, Saver):
         return b.block.named("experts' fc1") if b.options.fuses("experts") else Block()
 
 
-class OffloadMoeAct(_Offloaded, Saver):
+class OffloadMoeAct(_Offloaded):
     """The input of the grouped experts' activation function waits on the host."""
 
     name = "offload_moe_act"
@@ -199,7 +199,7 @@ class OffloadMoeAct(_Offloaded, Saver):
         return b.block.named("experts' activation") if b.options.fuses("experts") else Block()
 
 
-class CpuOffloading(ScriptSaver, Saver):
+class CpuOffloading(ScriptSaver):
     """All that some layers save waits on the host. It is searched only where the script has it."""
 
     name = "cpu_offloading"

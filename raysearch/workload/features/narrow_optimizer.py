@@ -107,19 +107,19 @@ class _StateDtype(Feature):
         return dtype if is_heeded and dtype != "fp32" else 0
 
 
-class ExpAvgDtype(_StateDtype, Feature):
+class ExpAvgDtype(_StateDtype):
     """The precision of Adam's first moment, in the precision-aware optimizer."""
 
     name, spelling = "exp_avg_dtype", {"megatron": "exp-avg-dtype"}
 
 
-class ExpAvgSqDtype(_StateDtype, Feature):
+class ExpAvgSqDtype(_StateDtype):
     """The precision of Adam's second moment, in the precision-aware optimizer."""
 
     name, spelling = "exp_avg_sq_dtype", {"megatron": "exp-avg-sq-dtype"}
 
 
-class MainParamsDtype(_StateDtype, Feature):
+class MainParamsDtype(_StateDtype):
     """The precision of the main weights, in the precision-aware optimizer."""
 
     name, spelling = "main_params_dtype", {"megatron": "main-params-dtype"}

@@ -11,7 +11,6 @@ from raysearch.job.layouts import Num
 from raysearch.job.limit import Limit
 from raysearch.workload.block import Calls, HostWork, Tensor
 from raysearch.workload.builder import Builder
-from raysearch.workload.feature import Saver
 from raysearch.workload.script_saver import ScriptSaver
 
 _FLAG, _FRACTION, _NEEDED = (
@@ -32,7 +31,7 @@ def _has_narrow_state(args: Arguments) -> bool:
     return any(args.get(flag, "fp32") != "fp32" for flag in _STATE_DTYPES)
 
 
-class OptimizerOffload(ScriptSaver, Saver):
+class OptimizerOffload(ScriptSaver):
     """The percentage of the optimizer's state that lies on the host, whose cores update it. It is searched
     where the script has the precision-aware optimizer that it needs.
 

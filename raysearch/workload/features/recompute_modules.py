@@ -2,20 +2,18 @@
 saver, so a list without core_attn is `recompute=none` with savers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import ClassVar
-
-import numpy as np
 
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule, in_both
 from raysearch.job.layouts import FULL, Num
 from raysearch.job.limit import Limit
-from raysearch.workload.block import Block, HostWork, Module, Tensor
+from raysearch.workload.block import Block
 from raysearch.workload.builder import Builder
-from raysearch.workload.feature import Saver
 from raysearch.workload.script_saver import ScriptSaver, uses_cuda_graphs
+from raysearch.workload.spans import between, discard, repeat, run_again
 
 _FLAG, _OLD_MOE_FLAG = "recompute-modules", "moe-layer-recompute"
 MODULE_SAVERS = {
@@ -55,52 +53,6 @@ def has_own_norm(workload: Workload, block: Block) -> bool:
     """Transformer Engine fuses a layer's norm into the next linear layer, unless several modules read it."""
     is_fused = workload.stack.fused_kernels and not workload.stack.npu_kernels
     return not is_fused or bool(block.named("router", "key and value down"))
-
-
-def _add_to_temporaries(module: Module, elements: Num) -> None:
-    for tensor in module.tensors:
-        if tensor.lifetime == "temporary":
-            tensor.elements = tensor.elements + elements
-
-
-def _repeat(module: Module, where: Num) -> None:
-    for work in module.work:
-        if not isinstance(work, HostWork):
-            work.calls = work.calls._replace(recompute=work.calls.recompute + work.calls.forward * where)
-
-
-def _run_again(
-    b: Builder, modules: Sequence[Module], where: Num, inputs: Sequence[Tensor] = (), remade: Num = 0
-) -> None:
-    """As one checkpoint, they keep only `inputs`. `remade` elements come back before the first does."""
-    seen, input_names = set[str](), {tensor.name for tensor in inputs}
-    for module in modules:
-        _repeat(module, where)
-        for tensor in module.tensors:
-            if tensor.lifetime == "saved" and tensor.name not in input_names:
-                remade = remade + tensor.bytes * tensor.kept / b.element_bytes * (tensor.name not in seen)
-                tensor.kept = np.logical_and(tensor.kept, np.logical_not(where))
-                seen.add(tensor.name)
-        _add_to_temporaries(module, remade * where)
-    b.module = modules[0]
-    for tensor in inputs:
-        # One that was offloaded stays on the host.
-        moved = [each for each in b.module.tensors if each.lifetime == "on host" and each.name == tensor.name]
-        b.save(tensor, where * (sum(each.elements for each in moved) == 0))
-
-
-def _discard(b: Builder, names: Sequence[str], where: Num) -> None:
-    """Whatever saves these outputs gets them back only in the backward pass, as a copy of new ones."""
-    for reader in b.block:
-        for output in reader.tensors:
-            if output.lifetime == "saved" and output.name in names:
-                _add_to_temporaries(reader, 2 * output.elements * output.kept * where)
-                output.kept = np.logical_and(output.kept, np.logical_not(where))
-
-
-def _between(block: Block, first: str, after: str) -> list[Module]:
-    names = [module.name for module in block]
-    return block[names.index(first) : names.index(after)]
 
 
 def _is_idle(name: str, workload: Workload) -> bool:
@@ -166,7 +118,7 @@ class _Listed(ScriptSaver):
         return {_FLAG: layout.recompute != "full" and selective_flags(layout, given)[_FLAG]}
 
 
-class RecomputeLayernorm(_Listed, Saver):
+class RecomputeLayernorm(_Listed):
     """The output of a layer's norms is not kept, where they are not fused into the next linear layer."""
 
     name = "recompute_layernorm"
@@ -178,11 +130,11 @@ class RecomputeLayernorm(_Listed, Saver):
         """Last, since a recomputed MLP keeps this output as its input."""
         if has_own_norm(b.workload, b.block):
             for norm in b.block.named("input norm", "pre-mlp norm"):
-                _run_again(b, [norm], setting, norm.inputs)
-                _discard(b, [norm.name], setting)
+                run_again(b, [norm], setting, norm.inputs)
+                discard(b, [norm.name], setting)
 
 
-class RecomputeMlaUpProj(_Listed, Saver):
+class RecomputeMlaUpProj(_Listed):
     """Latent attention's queries, keys and values are not kept, and are projected from the latents again."""
 
     name = "recompute_mla_up_proj"
@@ -193,12 +145,12 @@ class RecomputeMlaUpProj(_Listed, Saver):
     def transform(self, b: Builder, setting: Num) -> None:
         if _is_idle(self.name, b.workload):
             return
-        _discard(b, ("query", "key", "value", "padded value"), setting)
+        discard(b, ("query", "key", "value", "padded value"), setting)
         for module in b.block.named("query up", "key and value up", "query rope", "key rope", "join heads"):
-            _repeat(module, setting)
+            repeat(module, setting)
 
 
-class RecomputeMlp(_Listed, Saver):
+class RecomputeMlp(_Listed):
     """A dense MLP keeps only its input, and runs again."""
 
     name = "recompute_mlp"
@@ -214,11 +166,11 @@ class RecomputeMlp(_Listed, Saver):
             return
         # A norm that is fused into the first linear layer is part of the MLP.
         first = "fc1" if has_own_norm(b.workload, b.block) else "pre-mlp norm"
-        modules = _between(b.block, first, "residual")
-        _run_again(b, modules, setting, modules[0].inputs)
+        modules = between(b.block, first, "residual")
+        run_again(b, modules, setting, modules[0].inputs)
 
 
-class RecomputeMoe(_Listed, Saver):
+class RecomputeMoe(_Listed):
     """The router and all the experts keep only their input, and run again with their all-to-alls."""
 
     name = "recompute_moe"
@@ -237,14 +189,14 @@ class RecomputeMoe(_Listed, Saver):
     def transform(self, b: Builder, setting: Num) -> None:
         assert b.model.experts
         if b.module.kind == "router":
-            _run_again(b, b.block[1:], setting, b.module.inputs)
+            run_again(b, b.block[1:], setting, b.module.inputs)
         else:
             # The shared experts are in the block before, and what they save is back by now.
             shared = b.tokens * b.model.experts.shared_ffn_hidden_size / b.tp * (3 if b.model.gated else 2)
-            _run_again(b, _between(b.block, "permute", "residual"), setting, remade=shared + b.hidden)
+            run_again(b, between(b.block, "permute", "residual"), setting, remade=shared + b.hidden)
 
 
-class RecomputeMoeAct(_Listed, Saver):
+class RecomputeMoeAct(_Listed):
     """The output of the routed experts' activation function is not kept."""
 
     name = "recompute_moe_act"
@@ -260,11 +212,11 @@ class RecomputeMoeAct(_Listed, Saver):
 
     def transform(self, b: Builder, setting: Num) -> None:
         if b.module.name == "experts' activation" and not _is_idle(self.name, b.workload):
-            _run_again(b, [b.module], setting, b.module.inputs)
-            _discard(b, [b.module.name], setting)
+            run_again(b, [b.module], setting, b.module.inputs)
+            discard(b, [b.module.name], setting)
 
 
-class RecomputeSharedExperts(_Listed, Saver):
+class RecomputeSharedExperts(_Listed):
     """The shared experts keep only their input, and run again."""
 
     name = "recompute_shared_experts"
@@ -274,5 +226,5 @@ class RecomputeSharedExperts(_Listed, Saver):
 
     def transform(self, b: Builder, setting: Num) -> None:
         if b.block.named("router"):
-            modules = _between(b.block, "fc1", "router")
-            _run_again(b, modules, setting, modules[0].inputs)
+            modules = between(b.block, "fc1", "router")
+            run_again(b, modules, setting, modules[0].inputs)

@@ -1,8 +1,12 @@
 import pytest
 
+from raysearch.cluster.plans import training_plan
+from raysearch.cost.memory import memory_parts
 from raysearch.frameworks.flags import framework_args
+from raysearch.job import FrameworkOptions, Layout
 from raysearch.space.limits import broken_limits
 from raysearch.workload.features.recompute_modules import MODULE_SAVERS
+from tests.models import TINY, workload
 from tests.workload.features.megatron_jobs import (
     DENSE,
     EXPERTS,
@@ -14,6 +18,7 @@ from tests.workload.features.megatron_jobs import (
     saved_bytes,
     script,
 )
+from tests.workload.test_description import costs_of, executed_flops, per_step
 
 LIST = "--recompute-granularity selective --recompute-modules"
 
@@ -90,3 +95,50 @@ def test_only_what_the_release_surely_takes_and_acts_on_is_offered(flags, offere
 def test_a_script_that_recomputes_shared_experts_shows_its_release_to_have_that():
     own = script(f"{EXPERTS} {LIST} shared_experts")
     assert not broken_limits(own.job.limits, own.job.workload, own.layout)
+
+
+@pytest.fixture
+def discards_are_seen(monkeypatch):
+    """Megatron discards an output by resizing its storage, which no dispatch mode sees."""
+    import torch
+    from megatron.core.tensor_parallel import CheckpointWithoutOutput
+
+    from raysearch.worker.devices.observers import MemoryTracker
+
+    trackers, start, resize = [], MemoryTracker.__init__, torch.UntypedStorage.resize_
+
+    def resized(storage, size):
+        trackers[-1].live_bytes += size - storage.nbytes()
+        return resize(storage, size)
+
+    monkeypatch.setattr(MemoryTracker, "__init__", lambda it, *args: trackers.append(it) or start(it, *args))
+    monkeypatch.setattr(torch.UntypedStorage, "resize_", resized)
+    # Some releases take the default, False, to mean FP8, and then need Transformer Engine.
+    monkeypatch.setattr(CheckpointWithoutOutput.__init__, "__defaults__", (None,))
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("llama", "mlp layernorm"),
+        ("deepseek", "moe layernorm"),
+        ("deepseek", "mla_up_proj"),
+        ("deepseek", "shared_experts"),
+    ],
+)
+def test_flops_and_memory_match_megatron(device, as_rank, discards_are_seen, name, modules):
+    from raysearch.worker.trainer import Trainer, train
+
+    if device.kind != "cpu":
+        pytest.skip("an accelerator's library workspace would dwarf these tiny models")
+    layout = Layout(micro_batch_size=2, dp=2, ep=2 if TINY[name].experts else 1)
+    work = workload(TINY[name], 256, 4, "fp32", stack=FrameworkOptions(routing_spread=0))
+    plan = training_plan(work, layout, fake_rank=0)
+    plan.language.settings.update(recompute_granularity="selective", recompute_modules=modules.split())
+    with as_rank(0, layout.world_size):
+        trainer, report = train(Trainer, device, plan, 0, lambda: None)
+        trainer.close()
+    costs = costs_of(work, layout.with_settings({f"recompute_{each}": 1 for each in modules.split()}))
+    print("\nR", modules, memory_parts(costs)[:, 0].sum() / report["peak_bytes"][0])
+    assert report["flops"][0] == pytest.approx(per_step(costs, 0, executed_flops), rel=0.01)
+    assert memory_parts(costs)[:, 0].sum() == pytest.approx(report["peak_bytes"][0], rel=0.03)
