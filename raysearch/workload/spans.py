@@ -9,7 +9,7 @@ from raysearch.workload.block import Block, HostWork, Module, Tensor
 from raysearch.workload.builder import Builder
 
 
-def _add_to_temporaries(module: Module, elements: Num) -> None:
+def add_to_temporaries(module: Module, elements: Num) -> None:
     for tensor in module.tensors:
         if tensor.lifetime == "temporary":
             tensor.elements = tensor.elements + elements
@@ -33,7 +33,7 @@ def run_again(
                 remade = remade + tensor.bytes * tensor.kept / b.element_bytes * (tensor.name not in seen)
                 tensor.kept = np.logical_and(tensor.kept, np.logical_not(where))
                 seen.add(tensor.name)
-        _add_to_temporaries(module, remade * where)
+        add_to_temporaries(module, remade * where)
     b.module = modules[0]
     for tensor in inputs:
         # One that was offloaded stays on the host.
@@ -46,7 +46,7 @@ def discard(b: Builder, names: Sequence[str], where: Num) -> None:
     for reader in b.block:
         for output in reader.tensors:
             if output.lifetime == "saved" and output.name in names:
-                _add_to_temporaries(reader, 2 * output.elements * output.kept * where)
+                add_to_temporaries(reader, 2 * output.elements * output.kept * where)
                 output.kept = np.logical_and(output.kept, np.logical_not(where))
 
 

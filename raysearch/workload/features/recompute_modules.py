@@ -13,7 +13,7 @@ from raysearch.job.limit import Limit
 from raysearch.workload.block import Block
 from raysearch.workload.builder import Builder
 from raysearch.workload.script_saver import ScriptSaver, uses_cuda_graphs
-from raysearch.workload.spans import between, discard, repeat, run_again
+from raysearch.workload.spans import add_to_temporaries, between, discard, repeat, run_again
 
 _FLAG, _OLD_MOE_FLAG = "recompute-modules", "moe-layer-recompute"
 MODULE_SAVERS = {
@@ -132,6 +132,9 @@ class RecomputeLayernorm(_Listed):
             for norm in b.block.named("input norm", "pre-mlp norm"):
                 run_again(b, [norm], setting, norm.inputs)
                 discard(b, [norm.name], setting)
+                # It is made again as soon as the gradient reaches the sublayer's end.
+                for module in b.block[2:]:
+                    add_to_temporaries(module, 2 * b.hidden * setting)
 
 
 class RecomputeMlaUpProj(_Listed):
@@ -145,7 +148,7 @@ class RecomputeMlaUpProj(_Listed):
     def transform(self, b: Builder, setting: Num) -> None:
         if _is_idle(self.name, b.workload):
             return
-        discard(b, ("query", "key", "value", "padded value"), setting)
+        discard(b, ("query", "key", "value"), setting)
         for module in b.block.named("query up", "key and value up", "query rope", "key rope", "join heads"):
             repeat(module, setting)
 

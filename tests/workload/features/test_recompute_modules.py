@@ -139,6 +139,5 @@ def test_flops_and_memory_match_megatron(device, as_rank, discards_are_seen, nam
         trainer, report = train(Trainer, device, plan, 0, lambda: None)
         trainer.close()
     costs = costs_of(work, layout.with_settings({f"recompute_{each}": 1 for each in modules.split()}))
-    print("\nR", modules, memory_parts(costs)[:, 0].sum() / report["peak_bytes"][0])
     assert report["flops"][0] == pytest.approx(per_step(costs, 0, executed_flops), rel=0.01)
     assert memory_parts(costs)[:, 0].sum() == pytest.approx(report["peak_bytes"][0], rel=0.03)
