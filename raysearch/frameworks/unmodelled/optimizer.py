@@ -11,12 +11,6 @@ def _above(flag: str, other: str, default: float) -> Callable[[Arguments], bool]
     return lambda args: real_number(args, flag, 0) > real_number(args, other, default)
 
 
-def _of_optimizer_copies(args: Arguments) -> tuple[float, float]:
-    """They add most where each copy has one rank. High availability keeps two."""
-    copies = max(real_number(args, "num-distributed-optimizer-instances", 2), 2)
-    return 1, round(18 / (6 + 12 / copies), 2)
-
-
 UNMODELLED = (
     Unmodelled(
         "FP8 and FP4",
@@ -37,16 +31,10 @@ UNMODELLED = (
         doubt=0.3,
     ),
     Unmodelled("Residuals in fp32", "fp32-residual-connection", activations=(1, 1.25), doubt=SLIGHT),
+    Unmodelled("A compressed optimizer", "compress-optimizer", state=(0.4, 1), doubt=SLIGHT),
     Unmodelled(
-        "Narrow optimizer state",
-        "use-precision-aware-optimizer o2-optimizer o2-gradient quant-states quant-grads compress-optimizer",
-        settings="main-params-dtype exp-avg-dtype exp-avg-sq-dtype",
-        state=(0.4, 1),
-        doubt=SLIGHT,
-    ),
-    Unmodelled(
-        "Muon, Lion or SGD",
-        "optimizer!=adam|soap",
+        "Lion, SGD or adaptive Muon",
+        "optimizer!=adam|soap|muon|dist_muon",
         settings="muon-* lion-* sgd-momentum no-use-layer-wise-param-layout",
         state=(1 / 3, 1),
         shrinks=("optimizer",),
@@ -60,23 +48,33 @@ UNMODELLED = (
         doubt=SLIGHT,
     ),
     Unmodelled(
-        "Copies of the optimizer's state",
-        "num-distributed-optimizer-instances!=1 enable-high-availability ttp-enabled",
-        settings="distributed-optimizer-no-replica",
-        when=lambda args: not args.has("distributed-optimizer-no-replica"),
-        state=_of_optimizer_copies,
+        "Fault recovery's copy of the optimizer's state",
+        "ttp-enabled",
+        state=(1, 1.5),
         shrinks=("dp communication",),
         doubt=SLIGHT,
     ),
     Unmodelled(
-        "FSDP and ZeRO-3",
-        "use-megatron-fsdp use-custom-fsdp use-torch-fsdp2 fsdp fsdp2 enable-zero3 layerzero zero-stage=[23] "
-        "deepspeed",
-        settings="megatron-fsdp-* fsdp-* fsdp2-config-path torch-fsdp2-* *-sharding-strategy "
-        "enable-full-sharding-in-hsdp suggested-communication-unit-size keep-fp8-transpose-cache* "
-        "create-all-gather-group layerzero-config deepspeed-*",
+        "ZeRO-2 and ZeRO-3, and MindSpeed-LLM's FSDP2 backend",
+        "fsdp2 enable-zero3 layerzero zero-stage=[23] deepspeed",
+        settings="fsdp2-config-path layerzero-config deepspeed-*",
         state=(0.02, 1),
         shrinks=("dp communication", "optimizer"),
+    ),
+    Unmodelled(
+        "Megatron-FSDP's narrow state",
+        "megatron-fsdp-main-params-dtype!=fp32",
+        state=(0.75, 1),
+        doubt=SLIGHT,
+    ),
+    Unmodelled(
+        "Megatron-FSDP's own buffers",
+        "fsdp-double-buffer suggested-communication-unit-size megatron-fsdp-version!=1",
+        settings="megatron-fsdp-* fsdp-* enable-full-sharding-in-hsdp keep-fp8-transpose-cache* "
+        "create-all-gather-group",
+        when=lambda args: args.has("use-megatron-fsdp", "use-custom-fsdp", "fsdp"),
+        activations=(0.85, 1.15),
+        doubt=SLIGHT,
     ),
     Unmodelled(
         "Weights sharded beyond tp",

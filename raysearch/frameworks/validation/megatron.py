@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from raysearch.frameworks.validation import check as c
 from raysearch.frameworks.validation.check import Check, Training, before, condition, needs, of_table, since
 from raysearch.schedules.interleaved import GROUP_SIZE_FLAGS
+from raysearch.workload import script_saver
 
 _MODES = {
     "use-torch-fsdp2": (c.NO_PIPELINE, c.NO_EP, c.UNSHARDED),
@@ -37,7 +38,7 @@ def query_groups(groups: int) -> Iterator[Check]:
 
 def _of_the_model(t: Training) -> Iterator[Check]:
     model, options, is_mindspeed = t.workload.model, t.workload.stack, t.version.framework == "mindspeed"
-    if model.kv_heads < model.num_attention_heads and not t.args.has("unaligned-linear"):
+    if model.kv_heads < model.num_attention_heads and not t.args.has("unaligned-linear", "tp-2d"):
         yield from query_groups(model.kv_heads)
     if model.mtp_layers and not t.version.runs_mindspeed_llm:
         yield from needs("multi-token prediction", c.NO_CP, releases=before(14))
@@ -105,8 +106,6 @@ def _of_the_pipeline(t: Training) -> Iterator[Check]:
         layers = max(t.count(f"num-layers-at-{end}-in-bf16") for end in ("start", "end")) or 1
         most = (t.count("num-layers") or t.workload.model.num_layers) // layers
         yield from needs("--first-last-layers-bf16", condition(f"{layers} layers a stage", "pp", most=most))
-    if t.count("cpu-offloading-num-layers"):
-        yield from of_table(args, {"cpu-offloading-num-layers": _MEMORY_SAVERS["cpu-offloading"]})
     if args.get("ckpt-format") == "torch_dcp":
         yield from needs("--ckpt-format torch_dcp", c.NO_TP, c.NO_PIPELINE)
 
@@ -122,12 +121,15 @@ def _of_the_optimizer(t: Training) -> Iterator[Check]:
         yield from of_table(args, {gather: (c.SHARDED,)}, optional=True)
     if args.has("disable-gloo-process-groups") and args.get("ckpt-format") == "torch":
         yield from needs("--disable-gloo-process-groups with --ckpt-format torch", c.UNSHARDED)
+    if args.has("use-megatron-fsdp") and t.count("megatron-fsdp-version") == 2:
+        yield from needs("--megatron-fsdp-version 2", c.NO_TP, c.NO_PIPELINE, c.NO_CP, c.UNSHARDED)
     flag = "num-distributed-optimizer-instances"
     if (count := t.count(flag)) > 1:
         dense = condition(f"its {count} to divide dp x cp", "replicas", multiple_of=count)
         experts = condition(f"its {count} to divide the experts' dp", "expert_dp", multiple_of=count)
         yield from of_table(args, {flag: (c.SHARDED, dense)}, optional=True)
-        yield from of_table(args, {flag: (c.NO_EP,)}, optional=True, releases=before(13))
+        # It stays where the replicas allow it, since those layouts are predicted with it.
+        yield from of_table(args, {flag: (c.NO_EP,)}, releases=before(13))
         yield from of_table(args, {flag: (experts,)}, optional=True, releases=since(13))
 
 
@@ -147,8 +149,7 @@ def _of_experts(t: Training) -> Iterator[Check]:
 
 
 def uses_cuda_graphs(t: Training) -> bool:
-    named = t.args.get("cuda-graph-impl", "none") != "none"
-    return named or t.args.has("enable-cuda-graph", "external-cuda-graph")
+    return script_saver.uses_cuda_graphs(t.args)
 
 
 def _of_cuda_graphs(t: Training) -> Iterator[Check]:
@@ -168,12 +169,6 @@ def _of_context_parallelism(t: Training) -> Iterator[Check]:
         cp = math.prod(map(int, sizes))
         product = condition(f"cp={cp}", "cp", least=cp, most=cp)
         yield from of_table(t.args, {f"{flag} cp-comm-type": (product,)}, optional=True)
-        # The inner level is an all-to-all, which splits the heads. Other values of cp get a plain ring.
-        heads, inner = t.workload.model.kv_heads, max(int(sizes[0]), 1)
-        words = f"tp x {inner} to divide the {heads} query groups"
-        splits = condition(words, "tp", divides=heads // inner or 1, where=(product,))
-        if t.args.get("cp-comm-type") == "a2a+p2p":
-            yield from needs("--cp-comm-type a2a+p2p", splits)
     if t.args.has("batch-invariant-mode"):
         yield from needs("--batch-invariant-mode", c.NO_CP, releases=since(19))
 

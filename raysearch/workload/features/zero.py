@@ -6,8 +6,11 @@ from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule, in_both
 from raysearch.job.layouts import Num
+from raysearch.workload.block import Collective
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
+from raysearch.workload.features.fsdp import copies, shard_groups
+from raysearch.workload.sharding import strategy_of
 
 _FLAG = "use-distributed-optimizer"
 
@@ -39,7 +42,11 @@ class Zero(Feature):
         return {_FLAG: given.has(_FLAG) if stays else layout.zero_stage == 1}
 
     def transform(self, b: Builder, setting: Num) -> None:
+        if strategy := strategy_of(b.workload):
+            setting = int(strategy.stage > 0)
         for tensor in b.module.tensors:
+            # From here on its replicas are those of one copy.
+            tensor.replicas = tensor.replicas / copies(b, np.maximum(tensor.replicas, 1))
             tensor.elements = tensor.elements / np.where(setting, tensor.replicas, 1)
         if b.module.kind == "reduce gradients":
             self._shard_the_update(b, setting)
@@ -51,13 +58,16 @@ class Zero(Feature):
         gathers = sharded * np.where((b.x.ep > 1) & (not b.options.overlap_param_gather), 2, 1)
         owned = 0
         for call in list(b.module.collectives):
-            weights = b.tensor("weights", call.payload.elements)
-            gather.collectives.append(
-                replace(call, kind="all_gather", payload=weights, calls=call.calls.times(gathers))
-            )
-            b.collective("reduce_scatter", call.group, call.payload, call.calls.times(sharded))
+            weights, (inner, outer) = b.tensor("weights", call.payload.elements), shard_groups(b, call.group)
+            gather.collectives.append(Collective("all_gather", inner, weights, call.calls.times(gathers)))
+            b.collective("reduce_scatter", inner, call.payload, call.calls.times(sharded))
+            shard = weights.elements / np.where(sharded, inner.size, 1)
+            if np.ndim(outer.size) or outer.size > 1:
+                b.collective(
+                    "all_reduce", outer, replace(call.payload, elements=shard), call.calls.times(sharded)
+                )
             call.calls = call.calls.times(1 - sharded)
-            owned = owned + weights.elements / np.where(sharded, call.group.size, 1)
+            owned = owned + shard
         (adam,) = (operator for operator in update.operators if operator.kind == "adam")
         adam.shape = (np.maximum(owned, 1),)
         (norm,) = (call for call in update.collectives if call.payload.name == "gradient norm")
