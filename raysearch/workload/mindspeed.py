@@ -52,15 +52,21 @@ def at_most(quantity: str, most: int) -> Limit:
     return Limit(quantity=quantity, most=most, because="")
 
 
-PARTLY_RECOMPUTED = (at_least("recompute_num_layers"),)
-LISTED_STAGES = (at_least("first_stage_layers"), at_most("vpp", 1))
-"""MindSpeed finds a layer's place in its chunk as if all were equal, which no-op layers make them."""
+_PARTLY_RECOMPUTED = (at_least("recompute_num_layers"), at_least("listed_recompute"))
+# MindSpeed finds a layer's place in its chunk as if all chunks were equal. Interleaved ones are, with their
+# no-op layers, but where the layers are listed those may come first.
+_UNEVEN = ((at_least("first_stage_layers"), at_most("vpp", 1)), (at_least("listed_stages"),))
 
 
 def not_where(feature: Dimension, what: str, *conditions: Limit, most: int = 0) -> Limit:
     """`what` names the layouts that are within all the conditions."""
     because = f"{feature.name.replace('_', ' ')} is not searched beside {what}"
     return Limit(quantity=feature.name, most=most, where=conditions, because=because)
+
+
+def not_on_uneven_stages(feature: Dimension, what: str = "", *conditions: Limit) -> Iterator[Limit]:
+    for uneven in _UNEVEN:
+        yield not_where(feature, f"{what} uneven stages".strip(), *conditions, *uneven)
 
 
 def not_added(feature: Dimension, args: Arguments, what: str) -> Iterator[Limit]:
@@ -86,16 +92,18 @@ def of_discarded_outputs(saver: Dimension, args: Arguments) -> Iterator[Limit]:
     """The limits of a saver that acts on the layers after those that are recomputed whole."""
     yield from not_added_beside(saver, args, OTHER_LAYERS)
     yield not_where(saver, "selective recompute", at_least("selective"))
-    yield not_where(saver, "recompute of some layers of uneven stages", *PARTLY_RECOMPUTED, *LISTED_STAGES)
-    if args.has("schedules-method"):
-        yield not_where(saver, "recompute of some of dualpipev's layers", *PARTLY_RECOMPUTED)
+    for partly in _PARTLY_RECOMPUTED:
+        yield from not_on_uneven_stages(saver, "recompute of some layers of", partly)
+        if args.has("schedules-method"):
+            yield not_where(saver, "recompute of some of dualpipev's layers", partly)
 
 
 def of_layer_count(count: Dimension, job: Job, args: Arguments) -> Iterator[Limit]:
     """Where a count would cover other layers than it is predicted with."""
     if job.framework == "mindspeed":
         yield from not_added_beside(count, args, r"schedules-method .*|noop-layers .*|moe-fb-overlap")
-        yield not_where(count, "uneven stages", *LISTED_STAGES)
+        yield from not_on_uneven_stages(count)
+        yield not_where(count, "recompute that differs by chunk", at_least("listed_recompute"))
 
 
 def only_with(name: str, saver: str, value: int = 1) -> Rule:

@@ -78,11 +78,7 @@ def _of_experts(t: Training, count: int) -> Iterator[Check]:
 
 
 def _of_attention(t: Training) -> Iterator[Check]:
-    args, heads = t.args, t.workload.model.num_attention_heads
-    if t.layout.cp_method == "ulysses":
-        # It repeats the keys and values where there are too few query groups.
-        words = f"tp x cp to divide the {heads} attention heads"
-        yield from needs("Ulysses", condition(words, "tp_cp", divides=heads, where=(c.ULYSSES,)))
+    args = t.args
     is_alibi = args.get("position-embedding-type") == "alibi"
     has_window = 0 < t.count("sliding-window") < t.workload.seq_length
     if t.version.runs_mindspeed_llm and (is_alibi or has_window):

@@ -5,7 +5,7 @@ import numpy as np
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule
-from raysearch.job.layouts import Num
+from raysearch.job.layouts import FULL, Layouts, Num
 from raysearch.job.limit import Limit
 from raysearch.workload import mindspeed
 from raysearch.workload.block import Calls, Collective, Module
@@ -124,7 +124,15 @@ def _whole(args: Arguments, layout: Layout) -> int:
 def _at_level_1(args: Arguments, layout: Layout) -> int | None:
     """None for all. The flag counts the layers of a stage."""
     count = min(args.number(_COUNT, default=0), 2**24)
+    if args.get("recompute-method") == "uniform" and not args.has("swap-attention"):
+        return None
     return max(count // layout.vpp - _whole(args, layout), 0) if count > 0 else None
+
+
+def _counts_too_many(w: Workload, x: Layouts) -> Num:
+    count, size = x.column("moe_zero_memory_num_layers"), -(-w.model.num_layers // (x.pp * x.vpp))
+    whole = np.where((x.recompute == FULL) & (x.recompute_num_layers == 0), size, x.recompute_num_layers)
+    return (count > 0) & (count + whole > size)
 
 
 class MoeZeroMemoryLayers(LayerCount):
@@ -136,16 +144,7 @@ class MoeZeroMemoryLayers(LayerCount):
     follows = (of, *mindspeed.COUNTED_TOGETHER)
     rules = (
         mindspeed.only_with(name, of, _LEVEL_1),
-        Rule(
-            lambda w, x: (
-                (x.column("moe_zero_memory_num_layers") > 0)
-                & (
-                    x.column("moe_zero_memory_num_layers") + x.recompute_num_layers
-                    > -(-w.model.num_layers // (x.pp * x.vpp))
-                )
-            ),
-            lambda w, x: "moe_zero_memory_num_layers counts more layers than a chunk has",
-        ),
+        Rule(_counts_too_many, lambda w, x: "moe_zero_memory_num_layers counts more layers than are left"),
     )
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:

@@ -42,6 +42,8 @@ class RecomputeInAdvance(Feature):
         yield from mindspeed.not_added_beside(self, args, mindspeed.OTHER_LAYERS, _NOT_IN_ITS_SCHEDULE)
         if job.workload.model.mtp_layers:
             yield from mindspeed.not_added(self, args, "multi-token prediction")
+        for listed in ("listed_stages", "listed_recompute"):
+            yield mindspeed.not_where(self, "chunks that all differ", mindspeed.at_least(listed))
         yield Limit(
             quantity="samples_in_a_round",
             divides=job.workload.global_batch_size,

@@ -83,7 +83,7 @@ class SwapAttention(Saver):
         if job.workload.model.mtp_layers:
             yield from mindspeed.not_added(self, args, "multi-token prediction")
         yield mindspeed.not_where(self, "selective recompute", mindspeed.at_least("selective"))
-        yield mindspeed.not_where(self, "uneven stages", *mindspeed.LISTED_STAGES)
+        yield from mindspeed.not_on_uneven_stages(self)
         yield mindspeed.not_where(self, "moe zero memory", mindspeed.at_least("moe_zero_memory"), most=1)
 
     def read(self, args: Arguments, layout: Layout) -> int:

@@ -17,8 +17,8 @@ from raysearch.job.dimension import keeps_to
 from raysearch.job.layouts import FULL, Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.space.legal import Space
-from raysearch.space.limits import broken_limits
-from raysearch.space.rules import why_illegal
+from raysearch.space.limits import broken_limits, within_limits
+from raysearch.space.rules import RULES, why_illegal
 from raysearch.workload.features import LAYER_COUNTS
 from tests import mindspeed
 
@@ -95,7 +95,9 @@ def test_any_legal_savers_read_back_from_flags_that_mindspeed_takes(tmp_path, fl
     x = x.with_(
         **counts, recompute_num_layers=draw.integers(2, size=len(x)) * (x.recompute == FULL) * has_room
     )
-    legal = [each for each in x.take(keeps_to(space.saver_rules, job.workload, x)) if each.features]
+    legal = [
+        each for each in x.take(keeps_to(RULES, job.workload, x) & within_limits(job, x)) if each.features
+    ]
     for layout in random.Random(0).sample(legal, 40):
         args = Arguments(args_for(launch, job.framework, job.workload, layout))
         assert as_searched(args, job.workload, 8) == layout, f"{layout}: {args.words}"
