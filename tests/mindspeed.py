@@ -30,4 +30,8 @@ class MindSpeed:
 
 
 def script(more_flags):
-    return _SCRIPT.read_text().replace('MORE_ARGS=""', f'MORE_ARGS="{more_flags}"')
+    text = _SCRIPT.read_text()
+    if "--tp-2d" in more_flags:
+        # It has a norm of its own, and refuses this one.
+        text = text.replace("--use-fused-rmsnorm", "")
+    return text.replace('MORE_ARGS=""', f'MORE_ARGS="{more_flags}"')

@@ -5,6 +5,7 @@ import numpy as np
 from raysearch.cost.costs import Costs
 from raysearch.cost.stages import chunk_contents
 from raysearch.job.layouts import Floats, Layouts, Num
+from raysearch.job.stages import layers_in_chunks, leading_no_ops
 from raysearch.schedules import schedule_of
 
 # Later groups of micro-batches repeat what these do.
@@ -41,9 +42,8 @@ def _depths(c: Costs, x: Layouts, saved_bytes: Floats, input_bytes: Floats) -> F
     saved = saved_bytes[body][:, None, None]
     whole, counts = ((layers - recomputed) * saved).sum(0), recomputed.sum(0)
     chunk_bytes = whole + counts * input_bytes
-    # No-op layers use up a count of recomputed layers, and each keeps its input as those do.
-    fewer = (counts.max((0, 1)) - counts) * (whole > 0)
-    no_ops = fewer * ((vpp == 1) | (fewer.max((0, 1)) > 1))
+    # A no-op layer that is recomputed keeps its input too.
+    no_ops = leading_no_ops(x, layers_in_chunks(c.workload.model, x)).T.reshape(counts.shape)
     # A chunk that is recomputed whole remakes a layer beside all that the stage's other chunks hold.
     remade = (whole == 0) * (whole > 0).any(0) * (np.sign(layers) * saved).max(0)
 

@@ -153,8 +153,8 @@ def chunks(args: Arguments, pp: int) -> Chunks:
 
 def recomputed_by_chunk(args: Arguments, pp: int, count: int) -> list[int]:
     """The real layers that each chunk recomputes with --recompute-num-layers `count`. No-ops use it up."""
-    sizes, real = _slots(args, pp)[1], set(real_layers(args))
-    counts = across_chunks(count, pp, sizes) if args.has(PER_RANK) else [min(count, n) for n in sizes]
+    (vpp, sizes), real = _slots(args, pp), set(real_layers(args))
+    counts = across_chunks(count, pp, vpp, sizes) if args.has(PER_RANK) else [min(count, n) for n in sizes]
     starts = accumulate(sizes, initial=0)
     return [len(real.intersection(range(start, start + n))) for start, n in zip(starts, counts, strict=False)]
 

@@ -24,6 +24,7 @@ from raysearch.schedules.interleaved import GROUP_SIZE_FLAGS
 from raysearch.schedules.schedule import group_size
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.rules import why_illegal, without_idle_settings
+from raysearch.workload.features.tp_2d import why_2d_refused
 
 RECOMPUTE_COUNT = "recompute-num-layers"
 
@@ -133,6 +134,7 @@ def why_refused(
         return f"tp={x.tp} x cp={x.cp} x pp={x.pp} does not divide {world_size} devices"
     return (
         why_stages_refused(args, version)
+        or why_2d_refused(args, workload.model, x.tp)
         or why_illegal(workload, x, (version.framework, args))
         or refusal(training(args, workload, version, x))
     )

@@ -89,7 +89,8 @@ def _with_split(workload: Workload, layout: Layout, args: Arguments, ends: Ends)
     layout = completed(layout, workload, layout.world_size)
     if args.has(PER_RANK) and layout.recompute == "full" and layout.recompute_num_layers:
         sizes = layers_by_chunk(workload.model, layout)
-        return with_recomputed(layout, sizes, across_chunks(layout.recompute_num_layers, layout.pp, sizes))
+        counts = across_chunks(layout.recompute_num_layers, layout.pp, layout.vpp, sizes)
+        return with_recomputed(layout, sizes, counts.tolist())
     return layout
 
 

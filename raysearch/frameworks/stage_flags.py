@@ -1,14 +1,19 @@
 """A split of the layers, and what each chunk recomputes, as the flags that the framework has for them."""
 
 from collections.abc import Iterator
+from operator import add
+
+import numpy as np
 
 from raysearch.frameworks.layers import PER_RANK
-from raysearch.frameworks.validation.check import Training
+from raysearch.frameworks.validation.check import NOT_INTERLEAVED, Training, condition
 from raysearch.frameworks.versions import Version
 from raysearch.job import Job, Layout, Model
 from raysearch.job.arguments import Flags
+from raysearch.job.layout import LISTS
+from raysearch.job.layouts import Layouts
 from raysearch.job.limit import Limit
-from raysearch.job.stages import layers_by_chunk, shared_count, with_no_ops
+from raysearch.job.stages import layers_by_chunk, leading_no_ops, shared_counts
 
 STAGE_FLAGS = (
     *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
@@ -18,6 +23,8 @@ STAGE_FLAGS = (
     *("schedules-method", "dualpipev-dw-detach"),
 )
 """The flags that split the layers across the stages."""
+# The scale at which weights start counts no-op layers. One more for every eight layers lowers it by 6%.
+_LAYERS_FOR_A_NO_OP = 8
 
 
 def spells_any_interleaving(version: Version, model: Model) -> bool:
@@ -36,7 +43,9 @@ def _layout_string(model: Model, sizes: list[int]) -> Flags:
 
 def _no_op_flags(layout: Layout, sizes: list[int], dense: int) -> Flags:
     """No-op layers count in --num-layers and --first-k-dense-replace."""
-    size, real = with_no_ops(layout, sizes)
+    first = leading_no_ops(Layouts.of([layout]), np.array([sizes]))[0].tolist()
+    size = max(map(add, first, sizes))
+    real = [chunk * size + first[chunk] + n for chunk, count in enumerate(sizes) for n in range(count)]
     padded = size * len(sizes)
     flags: Flags = {
         "num-layers-per-virtual-pipeline-stage": layout.vpp > 1 and size,
@@ -75,7 +84,7 @@ def stage_flags(version: Version, model: Model, layout: Layout) -> Flags:
     sizes = layers_by_chunk(model, layout)
     if not layout.recomputed_layers:
         return _split_flags(version, model, layout, sizes)
-    if count := shared_count(layout, sizes):
+    if count := int(shared_counts(Layouts.of([layout]), np.array([sizes]))[0]):
         return _split_flags(version, model, layout, sizes) | {"recompute-num-layers": count, PER_RANK: True}
     flags = _no_op_flags(layout, sizes, model.experts.leading_dense_layers if model.experts else 0)
     return flags | {"recompute-num-layers": max(layout.recomputed_layers), PER_RANK: False}
@@ -98,3 +107,9 @@ def list_limits(job: Job, t: Training) -> Iterator[Limit]:
     if is_dualpipev or not version.accepts("noop-layers") or not t.workload.stack.fused_kernels:
         because = "only MindSpeed's usual schedules can recompute more layers in one chunk than in another"
         yield from unless_own("recomputed_layers", "listed_recompute", because)
+    if version.accepts("noop-layers") and not job.fix.keys() & set(LISTS):
+        most = model.num_layers // _LAYERS_FOR_A_NO_OP
+        plain = (NOT_INTERLEAVED, condition("one count of recomputed layers", "listed_recompute", most=0))
+        because = f"over {most} no-op layers would change how the weights start"
+        unless = plain if version.accepts("num-layer-list") else ()
+        yield Limit(quantity="no_ops_of_lists", most=most, unless=unless, because=because)

@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from raysearch.job.layout import LISTS, Layout
-from raysearch.job.layouts import FULL, Ints, Layouts, padded
+from raysearch.job.layouts import FULL, Ints, Layouts, Num, padded
 from raysearch.job.model import Model
 
 SPLIT = ("first_stage_layers", "last_stage_layers", *LISTS)
@@ -47,8 +47,13 @@ def chunk_ends(model: Model, x: Layouts) -> Ints:
     return ends
 
 
+def layers_in_chunks(model: Model, x: Layouts) -> Ints:
+    """Shape (layouts, chunks)."""
+    return np.diff(chunk_ends(model, x), prepend=0)
+
+
 def layers_by_chunk(model: Model, layout: Layout) -> list[int]:
-    return list(map(int, np.diff(chunk_ends(model, Layouts.of([layout]))[0], prepend=0)))
+    return list(map(int, layers_in_chunks(model, Layouts.of([layout]))[0]))
 
 
 def recompute_counts(model: Model, x: Layouts, chunks: int) -> Ints:
@@ -83,35 +88,25 @@ def with_recomputed(layout: Layout, sizes: Sequence[int], counts: Sequence[int])
     )
 
 
-def across_chunks(count: int, pp: int, sizes: Sequence[int]) -> list[int]:
+def across_chunks(count: Num, pp: Num, vpp: Num, sizes: Num) -> Ints:
     """What each chunk recomputes where a stage's chunks share `count` in turn, the first chunk first."""
-    vpp = len(sizes) // pp
-    return [min(max(-(-(count - chunk // pp) // vpp), 0), size) for chunk, size in enumerate(sizes)]
+    turn = np.arange(np.shape(sizes)[-1]) // pp
+    return np.asarray(np.clip(-((turn - count) // vpp), 0, sizes))
 
 
-def shared_count(layout: Layout, sizes: Sequence[int]) -> int | None:
-    """The count whose sharing gives the layout's recomputed layers, if there is one."""
-    most = layout.vpp * max(layout.recomputed_layers, default=0)
-    counts = range(most - layout.vpp + 1, most)
-    listed = list(layout.recomputed_layers)
-    return next((n for n in counts if n > 0 and across_chunks(n, layout.pp, sizes) == listed), None)
+def shared_counts(x: Layouts, sizes: Ints) -> Ints:
+    """The count whose sharing gives each layout's list of recomputed layers; 0 if none does."""
+    listed, pp, vpp = padded(x.recomputed_layers, sizes.shape[1]), x.pp[:, None], x.vpp[:, None]
+    count = (((listed - 1) * vpp + np.arange(sizes.shape[1]) // pp + 1) * (listed > 0)).max(1, keepdims=True)
+    return np.asarray(count[:, 0] * (across_chunks(count, pp, vpp, sizes) == listed).all(1))
 
 
-def with_no_ops(layout: Layout, sizes: Sequence[int]) -> tuple[int, list[int]]:
-    """The size to which no-op layers fill every chunk, and the places of the real layers among them all.
-
-    No-ops use up the count of recomputed layers, so they come last, unless a chunk is to recompute less.
-    """
-    first = [0] * len(sizes)
-    if (counts := layout.recomputed_layers) and not shared_count(layout, sizes):
-        first = [
-            max(counts) - count if count < size else 0 for count, size in zip(counts, sizes, strict=True)
-        ]
-    spans = list(zip(first, sizes, strict=True))
-    size = max(start + count for start, count in spans)
-    return size, [
-        chunk * size + start + n for chunk, (start, count) in enumerate(spans) for n in range(count)
-    ]
+def leading_no_ops(x: Layouts, sizes: Ints) -> Ints:
+    """No-op layers use up the count of recomputed layers, so a chunk that is to recompute less starts with
+    some. The shape is (layouts, chunks), as that of `sizes`."""
+    listed = padded(x.recomputed_layers, sizes.shape[1])
+    fewer = (listed.max(1, keepdims=True) - listed) * (listed < sizes)
+    return np.asarray(fewer * (shared_counts(x, sizes) == 0)[:, None])
 
 
 def evenly_dealt(layers: int, chunks: int) -> list[int]:

@@ -7,7 +7,7 @@ from raysearch.job import Job, Layout, Workload
 from raysearch.job.dimension import Dimension, Rule, beside
 from raysearch.job.layout import LISTS
 from raysearch.job.layouts import Floats, Layouts, Mask, Num, padded
-from raysearch.job.stages import SPLIT, chunk_ends, chunk_sizes, with_even_stages, with_sizes
+from raysearch.job.stages import SPLIT, chunk_sizes, layers_in_chunks, with_even_stages, with_sizes
 from raysearch.schedules.schedule import Schedule, group_size
 
 GROUP_SIZE_FLAGS = ("microbatch-group-size-per-virtual-pipeline-stage", "microbatch-group-size-per-vp-stage")
@@ -62,7 +62,7 @@ def _why_split(w: Workload, x: Layout) -> str:
 def _bad_recompute_list(w: Workload, x: Layouts) -> Num:
     listed, bad = x.recomputed_layers, np.zeros(len(x), bool)
     if listed.any():
-        sizes = padded(np.diff(chunk_ends(w.model, x), prepend=0), listed.shape[1])
+        sizes = padded(layers_in_chunks(w.model, x), listed.shape[1])
         bad = (listed > sizes).any(1) | (listed.any(1) & (w.model.vision is not None))
     return bad
 

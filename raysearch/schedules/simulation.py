@@ -42,7 +42,7 @@ def duration_s(
         parts = np.array_split(seconds, 1 + seconds.shape[1] * len(graph.passes) // _ENDS_AT_ONCE, 1)
         return np.concatenate([_ends(graph, part).max(0) for part in parts])
 
-    affordable = max(_MAX_PASSES // (2 * len(forward_s) * pp), 4) * pp
+    affordable = int(np.clip(_MAX_PASSES // (2 * len(forward_s) * pp), 4, 8)) * pp
     if micro_batches <= affordable + pp:
         return played(micro_batches)
     # The steady state repeats every pp micro-batches, so a long step is extrapolated from two short ones.
@@ -74,7 +74,7 @@ def _ends(graph: _Graph, seconds: Floats) -> Floats:
     return ends
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _graph(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> _Graph:
     chunks, latest = pp * vpp, [0] * pp
     queues = [schedule.order(pp, vpp, micro_batches, stage)[::-1] for stage in range(pp)]

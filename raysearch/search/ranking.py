@@ -14,6 +14,7 @@ from raysearch.job.layouts import Layouts
 from raysearch.journal.records import Estimate, Failure, Measurement, TrainingReport
 from raysearch.search.agreement import diverging
 from raysearch.search.capacity import leanest
+from raysearch.search.listed_stages import with_listed_stages
 from raysearch.search.shortlist import family, folded, shortlist
 from raysearch.space.fix import allowed_by_fix
 from raysearch.space.legal import Space
@@ -126,7 +127,8 @@ def sort_candidates(
     taken = {family(each.layout) for each in tried if each is not own}
     failed = [each.layout for each in tried if each is not own and not each.step_time_s]
     count = top + len(runs) + _SPARE_LAYOUTS
-    found = shortlist(estimator, space, count, without=[*failed, *refused], fold=True)
+    leaders = shortlist(estimator, space, count, without=[*failed, *refused], fold=True)
+    found = with_listed_stages(estimator, space, leaders, without=[*failed, *refused])
     recorded = [x for x in recorded_layouts(estimator, job) if x not in refused]
     layouts = [x for x in dict.fromkeys([*found, *recorded]) if family(x) not in taken and x != baseline]
     others = [each for each in predicted_standings(estimator, job, layouts) if each.predicted.fits]

@@ -8,8 +8,10 @@ import numpy as np
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Dimension, Rule, beside, in_both
+from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Layouts, Mask
 from raysearch.schedules.interleaved import GROUP_SIZE_FLAGS
+from raysearch.workload.features.tp_2d import second_dimension
 
 
 def divisors(number: int) -> list[int]:
@@ -68,7 +70,7 @@ class TensorParallel(Degree):
     """Tensor-parallel size."""
 
     name, spelling = "tp", in_both("tensor-model-parallel-size")
-    companions = ("tp-2d", "tp-x", "tp-y")
+    companions = ("tp-x", "tp-y")
     rules = (
         Rule(
             lambda w, x: w.model.num_attention_heads % x.tp != 0,
@@ -88,6 +90,16 @@ class TensorParallel(Degree):
             lambda framework, args: framework == "mindspeed" or args.get("transformer-impl") != "local",
         ),
     )
+
+    def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        flags, kept = (
+            super().write(framework, workload, layout, given),
+            feature_settings(workload.stack.features),
+        )
+        if "tp_2d" in kept:
+            y = int(second_dimension(kept, layout.tp))
+            flags |= {"tp-x": layout.tp // y, "tp-y": y}
+        return flags
 
 
 class ContextParallel(Degree):

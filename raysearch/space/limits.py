@@ -9,9 +9,9 @@ import numpy as np
 from raysearch.job import Job, Layout, Workload
 from raysearch.job.dimension import Rule
 from raysearch.job.layout import WORDS
-from raysearch.job.layouts import Layouts, Mask, Num, coded, columns_read
+from raysearch.job.layouts import Ints, Layouts, Mask, Num, coded, columns_read
 from raysearch.job.limit import Limit
-from raysearch.job.stages import SPLIT, chunk_sizes, splits
+from raysearch.job.stages import SPLIT, chunk_sizes, layers_in_chunks, leading_no_ops, splits
 
 
 def _shortfalls(w: Workload, x: Layouts) -> tuple[Num, Num]:
@@ -31,7 +31,32 @@ def _stage_beyond_dense(w: Workload, x: Layouts) -> Num:
     dense, mean = w.model.dense_layers, w.model.num_layers // x.pp
     padded = middle * x.vpp - dense - (dense > first) * (middle - first)
     is_padded = (x.vpp > 1) | ((mean <= dense) & (np.maximum(first, last) <= middle))
-    return np.where(is_padded, padded, mean - dense)
+    beyond = np.where(is_padded, padded, mean - dense)
+    if (listed := _has_lists(x)).any():
+        sizes, first, size = _with_no_ops(w, x)
+        chunk, row = (sizes.cumsum(1) < dense).sum(1), np.arange(len(x))
+        place = chunk * size + first[row, chunk] + dense - (sizes.cumsum(1) - sizes)[row, chunk]
+        is_padded = (x.vpp > 1) | (mean <= dense) | x.recomputed_layers.any(1)
+        beyond = np.where(listed, np.where(is_padded, size * x.vpp - place, mean - dense), beyond)
+    return beyond
+
+
+def _has_lists(x: Layouts) -> Mask:
+    return np.asarray(x.lists_stages | x.recomputed_layers.any(1))
+
+
+def _with_no_ops(w: Workload, x: Layouts) -> tuple[Ints, Ints, Ints]:
+    """Each chunk's layers, the no-ops before them, and the size to which no-ops would fill every chunk."""
+    sizes = layers_in_chunks(w.model, x)
+    first = leading_no_ops(x, sizes)
+    return sizes, first, (first + sizes).max(1)
+
+
+def _no_ops_of_lists(w: Workload, x: Layouts) -> Num:
+    if not _has_lists(x).any():
+        return np.zeros(len(x), np.int64)
+    _, first, size = _with_no_ops(w, x)
+    return (size * x.pp * x.vpp - w.model.num_layers) * (x.lists_stages | first.any(1))
 
 
 # Stored results hold these names. Those that read the split of the layers may read only the pipeline too.
@@ -49,6 +74,7 @@ _DERIVED: Mapping[str, Callable[[Workload, Layouts], Num]] = MappingProxyType(
         "uneven_interleaving": lambda w, x: (x.vpp > 1) & ((x.first_stage_layers > 0) | x.lists_stages),
         "listed_stages": lambda w, x: x.lists_stages,
         "listed_recompute": lambda w, x: x.recomputed_layers.any(1),
+        "no_ops_of_lists": _no_ops_of_lists,
         "first_chunk_shortfall": lambda w, x: _shortfalls(w, x)[0],
         "end_chunk_shortfall": lambda w, x: np.maximum(*_shortfalls(w, x)),
         "stage_beyond_dense": _stage_beyond_dense,

@@ -5,11 +5,15 @@ of the heads or the MLP. Every tensor is thus as large as under sequence paralle
 describes a layer. What differs is edited here: the products' shapes, the collectives and the norms.
 """
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 import numpy as np
 
-from raysearch.job import Layout
-from raysearch.job.arguments import Arguments
+from raysearch.job import Framework, Job, Layout, Model, Workload
+from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.layouts import Num
+from raysearch.job.limit import Limit
 from raysearch.workload.block import Calls, Group
 from raysearch.workload.builder import BOTH_PASSES, Builder
 from raysearch.workload.feature import Feature
@@ -19,11 +23,18 @@ _INTO_A_LAYER, _OUT_OF_A_LAYER = ("qkv", "fc1"), ("output projection", "fc2")
 _SPLIT_NORMS = ("input norm", "pre-mlp norm", "final norm")
 
 
-def _groups(b: Builder) -> tuple[Group, Group]:
-    """Of x and of y. A run table may not say how tp is split, and then it is as square as can be."""
-    square = 2 ** (np.log2(b.tp & -b.tp).astype(np.int64) // 2)
-    y = np.gcd(b.tp, b.kept["tp_y"]) if "tp_y" in b.kept else square
-    return Group("tp", b.tp // y, 1), Group("tp", y, b.tp // y)
+def second_dimension(kept: Mapping[str, Any], tp: Num) -> Num:
+    """y. A run table may not say how tp is split, and then it is as square as can be."""
+    return np.gcd(tp, kept["tp_y"]) if "tp_y" in kept else 2 ** (np.log2(tp & -tp).astype(np.int64) // 2)
+
+
+def why_2d_refused(args: Arguments, model: Model, tp: int) -> str | None:
+    if not args.has("tp-2d"):
+        return None
+    x, y = args.size("tp-x"), args.size("tp-y")
+    if x * y != tp:
+        return f"--tp-x {x} times --tp-y {y} is not tp={tp}"
+    return f"--tp-x {x} does not divide the {model.kv_heads} query groups" if model.kv_heads % x else None
 
 
 def _linear(b: Builder, gathers: Group, scatters: Group, narrowing: Num) -> None:
@@ -71,8 +82,12 @@ class TensorParallelIn2D(Feature):
         is_ulysses = args.get("context-parallel-algo") == "ulysses_cp_algo" or not args.has("use-flash-attn")
         return "ulysses" if is_ulysses else 1
 
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        yield Limit(quantity="sequence_parallel", most=0, because="--tp-2d excludes sequence parallelism")
+
     def transform(self, b: Builder, setting: Num) -> None:
-        (x, y), name = _groups(b), b.module.name
+        name, second = b.module.name, second_dimension(b.kept, b.tp)
+        x, y = Group("tp", b.tp // second, 1), Group("tp", second, b.tp // second)
         if name in _INTO_A_LAYER:
             _linear(b, x, y, y.size)
         elif name in _OUT_OF_A_LAYER:
@@ -103,3 +118,7 @@ class SecondTensorDimension(Feature):
 
     def read(self, args: Arguments, layout: Layout) -> int:
         return args.size("tp-y") if args.has("tp-2d") and args.has("tp-x", "tp-y") else 0
+
+    def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        """Its flag depends on tp, and is written with that."""
+        return {}
