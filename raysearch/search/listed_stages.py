@@ -1,6 +1,6 @@
 """Improves the leading layouts by giving every stage its own number of layers, and its own recompute.
 
-The exact search knows only splits with equal middles, and one count of recomputed layers. Here each stage of a
+The exact search knows only splits with equal middles and one count of recomputed layers. Here each stage of a
 leader is priced with a few layers more and fewer, at several counts. A stage's price hardly depends on the
 others', so the best split for each count can be read off. Those few are then scored in full.
 """
