@@ -1,7 +1,7 @@
 """Improves the leading layouts by giving every stage its own number of layers, and its own recompute.
 
-The exact search knows only splits with equal middles and one count of recomputed layers. Here each stage of a
-leader is priced with a few layers more and fewer, at several counts. A stage's price hardly depends on the
+The exact search knows only splits with equal middles, and one count of recomputed layers. Here each stage of
+a leader is priced with a few layers more and fewer, at several counts. A stage's price hardly depends on the
 others', so the best split for each count can be read off. Those few are then scored in full.
 """
 
@@ -37,7 +37,7 @@ _SHARE_THE_COUNT = ("recompute_in_advance", "swap_attention", *(each.name for ea
 class _Neighbourhood:
     """Of one layout. A count here is a stage's, which its chunks share."""
 
-    def __init__(self, job: Job, layout: Layout, lists_recompute: bool) -> None:
+    def __init__(self, job: Job, layout: Layout) -> None:
         self.layout, pp, vpp = layout, layout.pp, layout.vpp
         self._micro_batches = job.workload.micro_batches(layout)
         own = np.array(layers_by_chunk(job.workload.model, layout))
@@ -47,7 +47,7 @@ class _Neighbourhood:
         self._sizes = own + (_MOVES[:, None] + turn) // vpp
         """Each chunk's layers after each move of its stage, shape (moves, chunks)."""
 
-        self._lists_recompute = lists_recompute and not any(map(layout.setting, _SHARE_THE_COUNT))
+        self._lists_recompute = _lists_recompute(job) and not any(map(layout.setting, _SHARE_THE_COUNT))
         self._own_count = (layout.recompute == "full") * (layout.recompute_num_layers or own.max()) * vpp
         step = 1 if self._lists_recompute and vpp <= _REACH + 1 else vpp
         counts = {0, *(self._own_count + step * np.arange(-_REACH - 1, _REACH))}
@@ -133,13 +133,22 @@ def _forbids(job: Job, quantity: str) -> bool:
     return any(limit.quantity == quantity for limit in job.limits)
 
 
+def _lists_recompute(job: Job) -> bool:
+    return job.framework == "mindspeed" and not _forbids(job, "listed_recompute")
+
+
+def _has_a_choice(job: Job, layout: Layout) -> bool:
+    """The two ends say every split of up to three stages."""
+    may_stagger = layout.pp > 1 and layout.recompute == "full" and _lists_recompute(job)
+    return layout.pp * layout.vpp > 3 or may_stagger
+
+
 def _proposals(estimator: Estimator, job: Job, leaders: Sequence[Layout]) -> dict[Layout, Layout]:
     """Each with the leader that it came from."""
-    lists_recompute = job.framework == "mindspeed" and not _forbids(job, "listed_recompute")
     # Another split may do without the savers.
     unsaved = {name: min(job.fix.get(name, (0,))) for name in CHOSEN_TO_FIT}
     starts = {start: leader for leader in leaders for start in (leader, leader.with_settings(unsaved))}
-    around = [_Neighbourhood(job, start, lists_recompute) for start in starts]
+    around = [_Neighbourhood(job, start) for start in starts]
     probes = [each.probes() for each in around]
     costs = estimator.costs(job.workload, Layouts.joined(probes), all_stages=True)
     fits = estimator.peak_bounds(costs) <= estimator.hardware.usable_bytes()
@@ -154,11 +163,11 @@ def _proposals(estimator: Estimator, job: Job, leaders: Sequence[Layout]) -> dic
 
 def _fitting(estimator: Estimator, space: Space, x: Layouts) -> Layouts:
     """Where one count of recomputed layers holds for all chunks, it and the savers are chosen again."""
-    job, x = space.job, x.take(within_limits(space.job, x))
+    job = space.job
     listed, counted = (x.take(x.recomputed_layers.any(1) == kind) for kind in (True, False))
     if "recompute_num_layers" not in job.fix:
         counted = counted.with_(recompute_num_layers=0)
-    listed = listed.take(keeps_to(space.saver_rules, job.workload, listed))
+    listed = listed.take(keeps_to(space.late_rules, job.workload, listed) & within_limits(job, listed))
     found = [listed.take(estimator.fits(job.workload, listed))]
     return Layouts.joined([*found, cheapest_fits(estimator, space, counted)] if len(counted) else found)
 
@@ -173,12 +182,7 @@ def with_listed_stages(
     job, given = space.job, list(shortlist)
     if job.workload.model.vision or job.fix.keys() & set(SPLIT) or _forbids(job, "listed_stages"):
         return given
-    # The two ends say every split of three stages.
-    leaders = [
-        x
-        for x in given[:_LEADERS]
-        if x.pp * x.vpp > 3 or (x.pp > 1 and x.recompute == "full" and job.framework == "mindspeed")
-    ]
+    leaders = [layout for layout in given[:_LEADERS] if _has_a_choice(job, layout)]
     proposals = _proposals(estimator, job, leaders) if leaders else {}
     proposals = {x: leader for x, leader in proposals.items() if allowed_by_fix(job, x)}
     if not proposals:

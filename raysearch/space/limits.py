@@ -41,6 +41,11 @@ def _stage_beyond_dense(w: Workload, x: Layouts) -> Num:
     return beyond
 
 
+def _first_end(w: Workload, x: Layouts) -> Num:
+    """To a limit, a listed split is uneven, and none of those that two ends name."""
+    return np.where(x.lists_stages & (not w.model.vision), w.model.num_layers, x.first_stage_layers)
+
+
 def _has_lists(x: Layouts) -> Mask:
     return np.asarray(x.lists_stages | x.recomputed_layers.any(1))
 
@@ -72,6 +77,7 @@ _DERIVED: Mapping[str, Callable[[Workload, Layouts], Num]] = MappingProxyType(
         "replicas": lambda w, x: x.dp * x.cp,
         "unsharded_replicas": lambda w, x: np.where(x.zero_stage, 1, x.dp * x.cp),
         "uneven_interleaving": lambda w, x: (x.vpp > 1) & ((x.first_stage_layers > 0) | x.lists_stages),
+        "first_stage_layers": _first_end,
         "listed_stages": lambda w, x: x.lists_stages,
         "listed_recompute": lambda w, x: x.recomputed_layers.any(1),
         "no_ops_of_lists": _no_ops_of_lists,
