@@ -1,6 +1,6 @@
 """Plans MindSpeed-LLM's training examples, without running them, and counts the verdicts on their layouts.
 
-    python experiments/verdicts.py MINDSPEED_LLM_CHECKOUT
+    python experiments/verdicts.py MINDSPEED_LLM_CHECKOUT [--longest-sequence TOKENS]
 
 A script with A3 in its name, or with 16 devices in a node, is planned for the 910C, and others for the 910B.
 """
@@ -14,16 +14,21 @@ from pathlib import Path
 from raysearch import api
 from raysearch.errors import InputError, NothingFitsError
 from raysearch.inputs.request import read_request
+from raysearch.job import Layout
+from raysearch.job.arguments import Arguments
+from raysearch.workload.features.lengths import VariableLengths
 
 PATTERNS = ("examples/mcore/**/pretrain*.sh", "examples/mcore/**/tune*.sh")
-# For the few that name only a tokenizer's folder. It is that of most of the others.
-USUAL_VOCABULARY = 151936
+# Only Llama 2's examples leave their vocabulary to the tokenizer's files, which a user would have.
+LLAMA_2_VOCABULARY = 32000
 
 
-def planned(path: Path):
+def planned(path: Path, longest_sequence: int | None = None):
     request, _ = read_request(str(path), {})
     is_a3 = "a3" in path.stem.lower().split("_") or request.launch.launcher.per_node == 16
-    options = {"vocab_size": USUAL_VOCABULARY} if "vocab_size" in request.unsaid else {}
+    options = {"vocab_size": LLAMA_2_VOCABULARY} if "vocab_size" in request.unsaid else {}
+    if longest_sequence and VariableLengths().read(Arguments(request.launch.args), Layout()):
+        options["features"] = f"longest-sequence={longest_sequence}"
     return api.plan(path, hardware="ascend-910c" if is_a3 else "ascend-910b", top=1, **options)
 
 
@@ -32,11 +37,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("checkout")
-    os.chdir(parser.parse_args().checkout)
+    parser.add_argument("--longest-sequence", type=int, help="stated for the scripts whose lengths vary")
+    options = parser.parse_args()
+    os.chdir(options.checkout)
     counts, gains, ignoring = Counter[str](), [], 0
     for path in sorted(path for pattern in PATTERNS for path in Path().glob(pattern)):
         try:
-            result = planned(path)
+            result = planned(path, options.longest_sequence)
         except NothingFitsError as error:
             outcome, remark = "too_large, as is every other layout", str(error)
         except InputError as error:
