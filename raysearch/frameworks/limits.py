@@ -1,6 +1,6 @@
 """The limits of a job's search: what the framework would refuse, and what has to stay as the user has it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from raysearch.frameworks.layers import recomputes_wasted
 from raysearch.frameworks.mm_model import DIST_TRAIN_MODEL
@@ -142,14 +142,19 @@ def _as_the_space_has_zero(limit: Limit) -> Limit:
 
 
 def limits(
-    job: Job, launch: Launch | None, own: Layout | None = None, version: Version | None = None
+    job: Job,
+    launch: Launch | None,
+    own: Layout | None = None,
+    version: Version | None = None,
+    flags: Sequence[str] = (),
 ) -> tuple[Limit, ...]:
-    """Without a script, `own` is the layout that the user says they run, and `version` that of the ranks."""
+    """Without a script, `own` is the layout that the user says they run, `version` that of the ranks, and
+    `flags` those of --features."""
     workload = job.workload
     if launch:
         t = own_training(launch, job.framework, workload, job.devices)
     else:
-        t = Training(Arguments(()), workload, version or unknown_version(job.framework), own or Layout())
+        t = Training(Arguments(flags), workload, version or unknown_version(job.framework), own or Layout())
         t = proven(t)
     found = [check.limit for check in checks(t) if not check.optional]
     if not workload.model.vision:

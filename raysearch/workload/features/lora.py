@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from raysearch.errors import InputError
-from raysearch.job import Job, Layout
-from raysearch.job.arguments import Arguments
+from raysearch.job import Framework, Job, Layout, Workload
+from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Num
 from raysearch.job.limit import Limit
@@ -53,6 +53,10 @@ class Lora(Feature):
 
     def read(self, args: Arguments, layout: Layout) -> bool:
         return _is_on(args)
+
+    def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        is_needed = framework == "mindspeed" and workload.model.experts and layout.setting(self.name)
+        return {"moe-token-dispatcher-type": "alltoall_seq"} if is_needed else {}
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         if not isinstance(feature_settings(job.workload.stack.features).get("lora_r", 1), int):
