@@ -2,23 +2,25 @@
 
 A saver never shortens a step, so a layout with none bounds the time of all its ways, and one with all of
 them bounds their memory. The search lists the ways of only those layouts that these bounds leave a chance.
+A costly saver would make the bounds useless, so the sets that have it are a branch with bounds of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
 from raysearch.cost.estimator import Estimator
 from raysearch.job.dimension import keeps_to
-from raysearch.job.layouts import FULL, Ints, Layouts, Mask
-from raysearch.job.stages import chunk_sizes, stage_sizes
-from raysearch.space.legal import Space, ranges
+from raysearch.job.layouts import FULL, Ints, Layouts, Mask, Num
+from raysearch.search.layer_counts import RECOMPUTED, ROWS_FOR_FREE, with_fewest
+from raysearch.space.legal import Space
 from raysearch.workload.features import LAYER_COUNTS
 
-_RECOMPUTED = "recompute_num_layers"
-_COUNTS = frozenset({_RECOMPUTED, *(each.name for each in LAYER_COUNTS)})
-# Estimating one layout takes about as long as estimating this many.
-_ROWS_FOR_FREE = 2_000
+_ALL_COUNTS = frozenset({RECOMPUTED, *(each.name for each in LAYER_COUNTS)})
+# A saver that makes a step this many times longer is costly. That decides only how quick the search is.
+_COSTLY = 1.04
+_FEWEST_LEAN_LAYOUTS = 20
 
 
 class Savers:
@@ -26,146 +28,141 @@ class Savers:
 
     def __init__(self, estimator: Estimator, space: Space) -> None:
         self._estimator, self._job, self._workload = estimator, space.job, space.job.workload
-        self._rules = space.late_rules
-        self._sets = space.saver_sets
-        self._counts = [each for each in LAYER_COUNTS if each.name not in self._job.fix]
-        self._early_rules = {rule: names for rule, names in self._rules.items() if not names & _COUNTS}
-        self._count_rules = self._rules.keys() - self._early_rules.keys()
+        self._sets, rules = space.saver_sets, space.late_rules
+        self._counts = [each for each in LAYER_COUNTS if each.is_tried and each.name not in self._job.fix]
+        self._set_rules = {rule: names for rule, names in rules.items() if not names & _ALL_COUNTS}
+        self._has_legal_counts = partial(keeps_to, rules.keys() - self._set_rules.keys(), self._workload)
+        self._fits = partial(estimator.fits, self._workload)
+        self._may_fit = partial(self._fits, without_temporaries=True)
+        self._example = Layouts(0)
 
     def sorted_out(self, x: Layouts) -> tuple[Layouts, Layouts]:
-        """Those that cannot fit more cheaply than they are given here, and those whose ways are still open.
+        """Those that need no choice of savers, and the open ones, once for each `branch` that may fit.
 
-        The latter come with no more savers or recomputed layers than any of their ways has.
+        An open one comes with no more savers or recomputed layers than any of its ways has.
         """
         x = x.take(self._legal_sets(x).any(1))
-        plain = x.with_(**{name: column.min() for name, column in self._sets.columns.items()})
-        has_choice = len(self._sets) > 1 or any(plain.may_have(each.of) for each in self._counts)
-        if not has_choice:
-            return self.with_least_recompute(plain), x.take(slice(0))
-        lean = self._with_least_recompute(self._with_all_that_is_legal(x), self._may_fit, is_bound=True)
-        x = lean.with_(**{name: column.min() for name, column in self._sets.columns.items()})
-        done = self._fits(x) & self._is_legal(x)
-        for count in self._counts:
-            done &= x.column(count.of) <= count.otherwise
-        return x.take(done), x.take(~done)
+        if len(self._sets) == 1 and not self._counted(self._with_extreme(x, np.max)).any():
+            return self.with_least_recompute(self._with_extreme(x, np.max)), x.take(slice(0))
+        x = x.take(self._may_fit(self._with_extreme(x, np.max)))
+        plain = self._with_extreme(x, np.min)
+        plain = with_fewest(self._workload.model, plain, [RECOMPUTED], self._may_recompute_fewer(x), _any)
+        is_done = self._legal_sets(x)[:, 0] & ~self._counted(plain).any(0) & self._has_legal_counts(plain)
+        is_done[is_done] = self._fits(plain.take(is_done))
+        return plain.take(is_done), self._branches(x.take(~is_done))
+
+    def ways_to_fit(self, x: Layouts) -> Layouts:
+        """Of open layouts. Whole layers cost the most, so their count is cut first. Each other count then
+        has its turn to be the next."""
+        names = [each.name for each in self._counts]
+        x = x.with_(**{name: 0 for name in (RECOMPUTED, *names) if name not in self._job.fix})
+        x = self._with_fewest_recomputed(self._with_each_set(x).without("branch"))
+        counted, found, turns = self._counted(x), [x.take(slice(0))], np.zeros((0, len(names)), np.int64)
+        for own in np.unique(counted, axis=1).T if len(x) else ():
+            rows, order = x.take((own == counted.T).all(1)), np.flatnonzero(own) + 1
+            for shift in range(max(len(order), 1)):
+                found.append(rows)
+                padded = np.pad(np.roll(order, shift), (0, len(names) - len(order)))
+                turns = np.vstack([turns, np.tile(padded, (len(rows), 1))])
+        x = Layouts.joined(found)
+        for turn in turns.T:
+            x = with_fewest(self._workload.model, x, names, turn, self._fits, self._has_legal_counts)
+        return x.take(self._has_legal_counts(x))
 
     def with_least_recompute(self, x: Layouts) -> Layouts:
         """Those that can fit with the savers that they have."""
-        return self._legal(self._with_least_recompute(x, self._fits))
-
-    def ways_to_fit(self, x: Layouts) -> Layouts:
-        """Whole layers cost the most to recompute, so their count is cut first. Then the others are, and each
-        of them gets to be the next."""
-        if _RECOMPUTED not in self._job.fix:
-            x = x.with_(recompute_num_layers=0)
-        x = self._with_least_recompute(self.with_each_legal_set(x), self._fits)
-        is_on = np.array([x.column(each.of) > each.otherwise for each in self._counts]).reshape(
-            len(self._counts), len(x)
-        )
-        found, places = [x.take(slice(0))], np.zeros((0, len(self._counts)), np.int64)
-        for own in np.unique(is_on, axis=1).T if len(x) else ():
-            rows = x.take((own == is_on.T).all(1))
-            for shift in range(max(own.sum(), 1)):
-                order = np.roll(np.flatnonzero(own) + 1, shift)
-                found.append(rows)
-                places = np.vstack(
-                    [places, np.tile([*order, *[0] * (len(own) - len(order))], (len(rows), 1))]
-                )
-        x = Layouts.joined(found)
-        for turn in filter(np.any, places.T.astype(np.int64)):
-            x = self._with_fewest(x, [each.name for each in self._counts], turn, self._fits)
-        return self._legal(x)
-
-    def with_each_legal_set(self, x: Layouts) -> Layouts:
-        """Each layout's sets follow each other, the smallest first."""
-        row, chosen = np.nonzero(self._legal_sets(x))
-        return x.take(row).with_(**self._sets.take(chosen).columns)
-
-    def leanest(self, x: Layouts) -> Layouts:
-        """Those that may need the least memory, with each legal set that their hosts have room for."""
-        if len(self._sets) > 1:
-            peaks = self._estimator.peak_high_bytes(self._workload, self._with_all_that_is_legal(x))
-            x = x.take(np.argsort(peaks, kind="stable")[: max(_ROWS_FOR_FREE // len(self._sets), 20)])
-        x = self.with_each_legal_set(x)
-        x = x.take(keeps_to(self._rules, self._workload, x))
-        on_host = [self._estimator.host_bytes(c) for c in self._estimator.in_batches(self._workload, x)]
-        return x.take(np.concatenate([[], *on_host]) <= self._estimator.swappable_bytes)
+        x = self._with_fewest_recomputed(x)
+        return x.take(self._has_legal_counts(x))
 
     def with_largest_set(self, x: Layouts) -> Layouts:
         legal = self._legal_sets(x)
         return x.with_(**self._sets.take(legal.shape[1] - 1 - legal[:, ::-1].argmax(1)).columns)
 
-    def _with_all_that_is_legal(self, x: Layouts) -> Layouts:
-        """Though not all together."""
-        legal = self._legal_sets(x)
-        return x.with_(**{name: (legal * column).max(1) for name, column in self._sets.columns.items()})
+    def leanest(self, x: Layouts) -> Layouts:
+        """Those that may need the least memory, with each legal set that their hosts have room for."""
+        estimator, x = self._estimator, x.take(self._legal_sets(x).any(1))
+        if len(self._sets) > 1:
+            peaks = estimator.peak_high_bytes(self._workload, self._with_extreme(x, np.max))
+            count = max(ROWS_FOR_FREE // len(self._sets), _FEWEST_LEAN_LAYOUTS)
+            x = x.take(np.argsort(peaks, kind="stable")[:count])
+        x = self._with_each_set(x)
+        on_host = np.concatenate([[], *map(estimator.host_bytes, estimator.in_batches(self._workload, x))])
+        return x.take(self._has_legal_counts(x) & (on_host <= estimator.swappable_bytes))
+
+    def _branches(self, x: Layouts) -> Layouts:
+        if not len(x):
+            return x
+        self._example = self._example or x.take([0])
+        x = x.times(branch=np.unique(self._branch_of_set))
+        x = x.take(self._legal_sets(x).any(1))
+        lean = self._with_extreme(x, np.max)
+        lean = lean.take(self._may_fit(lean)) if self._branch_of_set.max() > 1 else lean
+        least = self._with_extreme(lean, np.min)
+        # Each count is at least what it would be with all the others at their most.
+        model, is_whole = self._workload.model, lean.recompute == FULL
+        fewest = with_fewest(model, lean, [RECOMPUTED], self._may_recompute_fewer(lean), self._may_fit)
+        counts = {RECOMPUTED: fewest.recompute_num_layers}
+        for each, is_counted in zip(self._counts, self._counted(least), strict=True):
+            fewest = with_fewest(model, lean, [each.name], 1 * (is_counted & ~is_whole), self._may_fit)
+            counts[each.name] = np.where(is_counted & is_whole, 1, fewest.column(each.name))
+        return least.with_(**counts)
+
+    @cached_property
+    def _branch_of_set(self) -> Ints:
+        """From 1. The sets of one branch have the same costly savers."""
+        sets = self._sets.columns
+        settings = [(name, value) for name, column in sets.items() for value in np.unique(column[column > 0])]
+        x = self._example.with_(recompute=0, recompute_num_layers=0).take([0] * (1 + len(settings)))
+        x = x.with_(**{name: np.array([0, *(v * (n == name) for n, v in settings)]) for name in sets})
+        plain_s, *times_s = self._estimator.step_times_s(self._workload, x, "formula")
+        costly = {name: 0 * column for name, column in sets.items()}
+        for (name, value), time_s in zip(settings, times_s, strict=True):
+            costly[name] += value * (sets[name] == value) * (time_s > _COSTLY * plain_s)
+        return Layouts(len(self._sets), costly).distinct(*costly)[1] + 1
+
+    def _with_fewest_recomputed(self, x: Layouts) -> Layouts:
+        x = x.take(self._fits(x))
+        which = self._may_recompute_fewer(x)
+        return with_fewest(self._workload.model, x, [RECOMPUTED], which, self._fits, self._has_legal_counts)
+
+    def _may_recompute_fewer(self, x: Layouts) -> Ints:
+        return ((x.recompute == FULL) & (RECOMPUTED not in self._job.fix)).astype(np.int64)
+
+    def _counted(self, x: Layouts) -> Mask:
+        """Which counts each layout's savers have, shape (counts, layouts)."""
+        found = [x.column(each.of) > each.otherwise for each in self._counts]
+        return np.array(found, bool).reshape(len(found), len(x))
+
+    def _with_each_set(self, x: Layouts) -> Layouts:
+        row, chosen = np.nonzero(self._legal_sets(x))
+        return x.take(row).with_(**self._sets.take(chosen).columns)
+
+    def _with_extreme(self, x: Layouts, extreme: Callable[..., Num]) -> Layouts:
+        """Each saver's least or greatest legal value, though they may not be legal together."""
+        legal, row = self._distinct_legal_sets(x)
+        found = {
+            name: extreme(np.ma.array(legal * c, mask=~legal), 1) for name, c in self._sets.columns.items()
+        }
+        return x.with_(**{name: values.filled(0)[row] for name, values in found.items()})
 
     def _legal_sets(self, x: Layouts) -> Mask:
-        """As far as the counts do not decide it, shape (layouts, sets)."""
-        rows, row = x.distinct(*set().union(*self._early_rules.values()))
+        """As far as the counts do not decide it, and within any `branch`: shape (layouts, sets)."""
+        legal, row = self._distinct_legal_sets(x)
+        return legal[row]
+
+    def _distinct_legal_sets(self, x: Layouts) -> tuple[Mask, Ints]:
+        names = set().union(*self._set_rules.values()) - set(self._sets.columns)
+        rows, row = x.distinct(*sorted(names), "branch")
         pairs = x.take(rows.repeat(len(self._sets)))
         pairs = pairs.with_(**{name: np.tile(c, len(rows)) for name, c in self._sets.columns.items()})
-        return keeps_to(self._early_rules, self._workload, pairs).reshape(len(rows), len(self._sets))[row]
+        legal = keeps_to(self._set_rules, self._workload, pairs).reshape(len(rows), len(self._sets))
+        if x.may_have("branch"):
+            legal &= x.column("branch")[rows, None] == self._branch_of_set
+        return legal, row
 
-    def _is_legal(self, x: Layouts) -> Mask:
-        return keeps_to(self._rules, self._workload, x)
 
-    def _legal(self, x: Layouts) -> Layouts:
-        return x.take(self._is_legal(x))
-
-    def _fits(self, x: Layouts) -> Mask:
-        return self._estimator.fits(self._workload, x)
-
-    def _may_fit(self, x: Layouts) -> Mask:
-        return self._estimator.fits(self._workload, x, without_temporaries=True)
-
-    def _with_least_recompute(
-        self, x: Layouts, fits: Callable[[Layouts], Mask], is_bound: bool = False
-    ) -> Layouts:
-        """Those that can fit."""
-        x = x.take(fits(x))
-        is_open = (x.recompute == FULL) & (_RECOMPUTED not in self._job.fix)
-        return self._with_fewest(x, [_RECOMPUTED], is_open.astype(np.int64), fits, is_bound)
-
-    def _with_fewest(
-        self,
-        x: Layouts,
-        names: Sequence[str],
-        which: Ints,
-        fits: Callable[[Layouts], Mask],
-        is_bound: bool = False,
-    ) -> Layouts:
-        """Each layout fits with all layers counted. `which` of the names it cuts is from 1; 0 is none."""
-        model = self._workload.model
-        most = np.max(stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x), 0)
-        if _RECOMPUTED not in names:
-            most = np.where((x.recompute == FULL) & (x.recompute_num_layers == 0), 0, most)
-            most = np.maximum(most - x.recompute_num_layers, 0)
-
-        def counted(rows: Ints, counts: Ints) -> Layouts:
-            own, counts = x.take(rows), np.where(counts == most[rows], 0, counts)
-            return own.with_(
-                **{
-                    name: np.where(which[rows] == n, counts, own.column(name))
-                    for n, name in enumerate(names, 1)
-                }
-            )
-
-        too_few, enough = np.where(which > 0, 0, most), most.copy()
-        while (rows := np.flatnonzero(enough - too_few > 1)).size:
-            gaps = (enough - too_few)[rows, None]
-            parts = int(np.clip(_ROWS_FOR_FREE // len(rows), 2, gaps.max()))
-            tried = too_few[rows, None] + np.maximum(gaps * np.arange(1, parts) // parts, 1)
-            fitting = fits(counted(rows.repeat(parts - 1), tried.ravel())).reshape(tried.shape)
-            enough[rows] = np.where(fitting, tried, enough[rows, None]).min(1)
-            too_few[rows] = np.where(tried < enough[rows, None], tried, too_few[rows, None]).max(1)
-        if not is_bound and (rows := np.flatnonzero(enough < most)).size:
-            # Not every count is legal.
-            owner, count = ranges(enough[rows], (most - enough)[rows])
-            legal = keeps_to(self._count_rules, self._workload, counted(rows[owner], count))
-            enough = most.copy()
-            np.minimum.at(enough, rows[owner[legal]], count[legal])
-        return counted(np.arange(len(x)), enough)
+def _any(x: Layouts) -> Mask:
+    return np.ones(len(x), bool)
 
 
 def cheapest_fits(estimator: Estimator, space: Space, x: Layouts) -> Layouts:

@@ -235,7 +235,7 @@ class _Found:
 
 def _plain(x: Layouts) -> Layouts:
     """Without the search's own columns."""
-    return x.without("family", "to_balance", "needs_savers", "is_open")
+    return x.without("family", "to_balance", "needs_savers", "is_open", "branch")
 
 
 def _penalty(x: Layouts) -> Floats:

@@ -67,6 +67,8 @@ class LayerCount(Feature):
     """The saver's name."""
     otherwise: ClassVar[int] = 0
     """The most that the saver's value is on the other layers."""
+    is_tried: ClassVar[bool] = True
+    """Whether the search cuts it. It does so for only one count of each saver."""
 
     def values(self, job: Job) -> Sequence[int]:
         return (0,)

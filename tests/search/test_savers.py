@@ -45,7 +45,7 @@ def with_every_way(space):
     x, sets, model = everything(space), space.saver_sets, space.job.workload.model
     x = x.take(x.recompute_num_layers < np.max(chunk_sizes(model.num_layers, x), 0))
     x = x.times(**sets.columns)
-    for count in LAYER_COUNTS:
+    for count in (each for each in LAYER_COUNTS if each.is_tried):
         some = x.take(x.column(count.of) > count.otherwise).times(**{count.name: range(1, model.num_layers)})
         most = np.max(chunk_sizes(model.num_layers, some), 0)
         has_room = some.column(count.name) + some.recompute_num_layers < most

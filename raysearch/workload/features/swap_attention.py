@@ -144,6 +144,7 @@ class SwappedLayers(LayerCount):
     """With swap_attention=2, how many of each chunk's layers are swapped and recomputed; 0 is all."""
 
     name, of = "swap_attention_num_layers", "swap_attention"
+    is_tried = False
     rules = (mindspeed.only_with(name, of, WITH_MLP),)
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
