@@ -6,6 +6,7 @@ import numpy as np
 
 from predictors.base import p_norm
 from raysearch.cost.costs import Costs
+from raysearch.cost.gathering import exposed_traffic
 from raysearch.cost.layer_costs import add_terms
 from raysearch.cost.stages import IN_ADVANCE, Contents, chunk_contents
 from raysearch.cost.terms import (
@@ -139,6 +140,10 @@ class CriticalPath:
         terms += c.layers.seconds(calls)
         for table, crossed in zip(c.boundary_seconds, () if only_recompute else crossings, strict=False):
             add_terms(terms, table, c.boundaries[1], np.einsum("pcn,cn->pn", crossed, visits))
+        if terms[dp := link_terms("dp")].any():
+            # FSDP gathers a recomputed layer's weights only once for both of its later passes.
+            terms[dp], hidden_s = exposed_traffic(c, self.pass_s, self.weights, visits * (not only_recompute))
+            terms[CONTENTION] += hidden_s * c.hardware.overlap_cost
         return terms
 
     def step_end_terms(self, column: int | None = None) -> Floats:

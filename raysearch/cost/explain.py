@@ -64,7 +64,7 @@ def seconds_by_uses(estimator: Estimator, workload: Workload, layout: Layout) ->
         ("recompute",): recompute[:HOST].sum() - sum(recomputed_links.values()),
         **recomputed_links,
         **{(name,): (steady - recompute)[terms].sum() for name, terms in links.items()},
-        ("dp communication",): end[link_terms("dp")].sum(),
+        ("dp communication",): corrected[link_terms("dp")].sum(),
         ("slowdown from overlap",): (steady - recompute + end)[CONTENTION],
         ("bubble",): device_s * scale - steady[:HOST].sum() - end[CONTENTION],
         ("optimizer",): end[OPTIMIZER],

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raysearch.cost.costs import Costs
+from raysearch.cost.gathering import gathered_bytes
 from raysearch.cost.timing import FORWARD
 from raysearch.cost.uneven_chunks import with_uneven_chunks
 from raysearch.job.layouts import Floats, Ints, Num
@@ -75,7 +76,10 @@ def memory_parts(c: Costs) -> Floats:
     x, workload, state, present = c.layouts, c.workload, c.state, np.minimum(c.counts, 1)
     chunks = _chunks_in_flight(c)
     language, *encoders = (_backward_pass(c, submodel, chunks, present) for submodel in submodels(workload))
-    moments = list(language)
+    gathered = gathered_bytes(c)
+    moments = [
+        m._replace(temporaries=m.temporaries + more) for m, more in zip(language, gathered, strict=True)
+    ]
     for encoder in encoders:
         # The language model's passes see all that the encoder holds, and the encoder's come one pass later.
         moments = [each._replace(activations=each.activations + encoder[0].activations) for each in moments]

@@ -11,6 +11,7 @@ from raysearch.job.layout import WORDS
 from raysearch.job.layouts import Layouts
 from raysearch.journal.records import Measurement, TrainingProbe
 from raysearch.search.agreement import diverging, without_diverging
+from raysearch.search.listed_stages import with_listed_stages
 from raysearch.search.ranking import last_resort, predicted_standings, recorded_layouts, standings_after
 from raysearch.search.shortlist import family, shortlist
 from raysearch.space.fix import allowed_by_fix
@@ -70,7 +71,8 @@ class Guide:
         """The shortlist, and those that the user has run. Where none of them fits, one that may."""
         estimator, job = self.estimator, self.job
         recorded = predicted_standings(estimator, job, recorded_layouts(estimator, job))
-        found = [*shortlist(estimator, self._space, count), *(x.layout for x in recorded if x.predicted.fits)]
+        best = with_listed_stages(estimator, self._space, shortlist(estimator, self._space, count))
+        found = [*best, *(x.layout for x in recorded if x.predicted.fits)]
         return list(dict.fromkeys(found)) or [each.layout for each in last_resort(estimator, job)]
 
     def propose(self, skip: Sequence[Layout] = ()) -> tuple[Layout, float] | None:
