@@ -19,8 +19,11 @@ from raysearch.inputs.layouts import own_layout
 from raysearch.inputs.request import read_request
 from raysearch.inputs.script import read_script
 from raysearch.job.arguments import Arguments
+from raysearch.job.dimension import keeps_to
+from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.job.stages import splits
+from raysearch.search.savers import Savers
 from raysearch.search.shortlist import shortlist
 from raysearch.space.legal import Space
 from raysearch.space.limits import broken_limits
@@ -76,6 +79,8 @@ _OTHERS = {
         *("--external-cuda-graph", "--cuda-graph-impl transformer_engine", "--cuda-graph-impl local"),
         *("--cpu-offloading-num-layers 2", "--batch-invariant-mode --attention-backend flash"),
         *("--eval-global-batch-size 8", "--eval-micro-batch-size 4", "--optimizer muon"),
+        "--fine-grained-activation-offloading --offload-modules core_attn attn_proj",
+        f"{_ZERO} --use-precision-aware-optimizer --optimizer-cpu-offload --optimizer-offload-fraction 0.3",
         "--step-batch-size-schedule '0:16 1M:48'",
         "--cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2 --context-parallel-size 4",
         "--fp8-format hybrid --fp8-recipe tensorwise --first-last-layers-bf16 --num-layers-at-end-in-bf16 5",
@@ -108,6 +113,9 @@ _OF_EXPERTS = {
         *("--moe-token-dispatcher-type flex", "--moe-token-dispatcher-type alltoall_seq"),
         *("--moe-permute-fusion", "--moe-layer-recompute", "--moe-expert-capacity-factor 1"),
         *("--overlap-moe-expert-parallel-comm", "--overlap-moe-expert-parallel-comm --delay-wgrad-compute"),
+        "--moe-grouped-gemm --moe-shared-expert-intermediate-size 256",
+        "--moe-grouped-gemm --moe-shared-expert-intermediate-size 256 --moe-shared-expert-overlap",
+        "--moe-grouped-gemm --fine-grained-activation-offloading --offload-modules expert_fc1 moe_act",
     ),
     "mindspeed": (
         *(
@@ -189,11 +197,12 @@ def drawn(generator, dialect, allowed=".*"):
 
 
 def offered(job, count, generator):
-    """Some of the fastest layouts, and others with any split and any count of recomputed layers."""
+    """Some of the fastest layouts, and others with any split, savers and count of recomputed layers."""
     space, layers = Space(job), job.workload.model.num_layers
     if not space.count:
         return []
-    found = list(shortlist(Estimator(job.hardware, job.workload.dtype), space, max(count // 4, 1)))
+    estimator = Estimator(job.hardware, job.workload.dtype)
+    found, savers = list(shortlist(estimator, space, max(count // 4, 1))), Savers(estimator, space)
     for layout in space.take(np.array([generator.randrange(space.count) for _ in range(count - len(found))])):
         first, last = generator.choice(splits(layers, layout.pp, layout.vpp).tolist())
         other = layout.replace(first_stage_layers=first or None, last_stage_layers=last or None)
@@ -201,7 +210,9 @@ def offered(job, count, generator):
             layout = other
         if layout.recompute == "full" and (size := layers // (layout.pp * layout.vpp)) > 1:
             layout = layout.replace(recompute_num_layers=generator.randrange(size) or None)
-        found.append(layout)
+        ways = savers.with_each_legal_set(Layouts.of([layout]))
+        ways = ways.take(keeps_to(space.late_rules, job.workload, ways))
+        found += [ways[generator.randrange(len(ways))]] if len(ways) else []
     return found
 
 
@@ -231,6 +242,7 @@ class Comparison:
         devices, words = script
         is_fsdp = any("fsdp" in word for word in words)
         variables = [f"CUDA_DEVICE_MAX_CONNECTIONS={8 if is_fsdp else 1}", f"PYTHONPATH={pythonpath or ''}"]
+        variables.append("NVTE_CPU_OFFLOAD_V1=1")
         name = shlex.join(words[len(_BASE.split()) :])
         try:
             command = ["torchrun", "--nproc_per_node", str(devices), "pretrain_gpt.py", *words]

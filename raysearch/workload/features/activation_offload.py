@@ -7,7 +7,7 @@ import numpy as np
 from raysearch.errors import InputError
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
-from raysearch.job.dimension import Rule
+from raysearch.job.dimension import Rule, beside
 from raysearch.job.layouts import SELECTIVE, Num
 from raysearch.job.limit import Limit
 from raysearch.job.presets import PRESETS
@@ -217,6 +217,8 @@ class CpuOffloading(ScriptSaver):
                 (x.column("cpu_offloading") > 0) & (sum(map(x.column, ("recompute", *MODULE_SAVERS))) > 0)
             ),
             lambda w, x: f"--{_LAYERS} needs recompute off",
+            # That flag turns recompute on only after Megatron's check.
+            waived=beside("moe-layer-recompute"),
         ),
     )
 

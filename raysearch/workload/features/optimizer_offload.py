@@ -45,7 +45,7 @@ class OptimizerOffload(ScriptSaver):
         *(_FRACTION, "overlap-cpu-optimizer-d2h-h2d", "use-torch-optimizer-for-cpu-offload"),
         *("no-pin-cpu-grads", "no-pin-cpu-params"),
     )
-    is_switch = False
+    is_switch = needs_fused_kernels = False
     tried = (0, 50, 100)
     acts_on = ("optimizer state", "update")
 
@@ -55,7 +55,11 @@ class OptimizerOffload(ScriptSaver):
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         yield from super().limits(job, args)
-        if self.read(args, Layout()) and _has_narrow_state(args):
+        if not self.read(args, Layout()):
+            return
+        if job.framework != "megatron" or not job.workload.stack.fused_kernels:
+            yield self.on().replace(because=f"without --{_FLAG}, --{_NEEDED} needs Transformer Engine")
+        if _has_narrow_state(args):
             because = f"without --{_FLAG} the optimizer's state would be narrow, which changes the training"
             yield self.on().replace(because=because)
 
@@ -74,6 +78,9 @@ class OptimizerOffload(ScriptSaver):
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         percent = layout.setting(self.name)
         return {_FLAG: percent > 0, _FRACTION: percent / 100}
+
+    def as_built_in_trainer_runs_it(self, value: int) -> int:
+        return 0
 
     def finish(self, b: Builder, setting: Num) -> None:
         """After the features that shard or narrow the state."""
