@@ -81,6 +81,11 @@ def validate(adaptor: str) -> None:
             module, "__dict__", {}
         ):
             module.is_te_min_version = lambda *_, **__: True
+    # The precision-aware optimizer looks for these arguments in Transformer Engine's Adam.
+    engine = mock.Mock(
+        FusedAdam=lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: 0
+    )
+    sys.modules.setdefault("transformer_engine.pytorch.optimizers", engine)
     moe = sys.modules["megatron.core.transformer.moe.moe_utils"]
     for (
         name
