@@ -6,8 +6,6 @@ from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
 
 _TILE = 128
-# The cache serves a part of what is read again. This one figure is fitted, to published runs of MPT.
-_PART_FROM_MEMORY = 0.8
 _METRICS = 2
 
 
@@ -20,7 +18,7 @@ class TritonAttention(Feature):
     def transform(self, b: Builder, setting: Num) -> None:
         for kernel in [operator for operator in b.module.operators if operator.kind == "attention"]:
             batch, heads, _, queries, keys, width = kernel.shape
-            read = _PART_FROM_MEMORY * batch * heads * width * queries * (keys - queries / 2) / _TILE
+            read = batch * heads * width * queries * (keys - queries / 2) / _TILE
             # Each tile of queries reads the keys and values. Backward, each tile of keys reads the queries
             # and the output's gradient, and adds to the queries' gradient in fp32.
             again = Calls(forward=kernel.calls.forward, recompute=kernel.calls.recompute)

@@ -29,6 +29,7 @@ from raysearch.workload.sharding import (
 STRATEGY_FLAG = "data-parallel-sharding-strategy"
 _MEGATRON, _CUSTOM, _TORCH2 = "use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2"
 _NO_RESHARD = "torch-fsdp2-no-reshard-after-forward"
+_UNFUSED = "no-gradient-accumulation-fusion"
 _MEGATRONS = [word for word, strategy in STRATEGIES.items() if strategy.library == "megatron"]
 _USUAL_NODE = 8
 _OUTSIDE_LAYERS = ("embedding", "cross entropy")
@@ -83,21 +84,20 @@ class Fsdp(Feature):
         )
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
-        if not (strategy := strategy_of(workload)):
+        strategy = strategy_of(workload)
+        if not strategy or strategy.library == "pytorch":
             return {}
-        if strategy.library in ("fsdp2", "pytorch"):
-            return {
-                _TORCH2: True,
-                _NO_RESHARD: not strategy.regathers,
-                "no-gradient-accumulation-fusion": True,
-            }
-        is_custom = framework == "mindspeed" or strategy.library == "custom"
+        if strategy.library == "fsdp2":
+            return {_TORCH2: True, _NO_RESHARD: not strategy.regathers, _UNFUSED: True}
+        flags: Flags = {STRATEGY_FLAG: _MEGATRONS[strategy.stage], "use-distributed-optimizer": True}
+        if framework == "megatron" and strategy.library == "megatron":
+            return {_MEGATRON: True, **flags, "ckpt-format": "fsdp_dtensor"}
+        # HCCL has no reduction that also scales.
         return {
-            _CUSTOM if is_custom else _MEGATRON: True,
-            STRATEGY_FLAG: _MEGATRONS[strategy.stage],
-            "use-distributed-optimizer": True,
-            "no-gradient-accumulation-fusion": is_custom and strategy.stage > 1,
-            "ckpt-format": not is_custom and "fsdp_dtensor",
+            _CUSTOM: True,
+            **flags,
+            _UNFUSED: True,
+            "no-gradient-reduce-div-fusion": framework == "mindspeed",
         }
 
     def limits(self, job: Job, args: Arguments) -> Iterable[Limit]:
@@ -109,8 +109,8 @@ class Fsdp(Feature):
         if not args.has(_MEGATRON, _CUSTOM, _TORCH2):
             zero = int(strategy.is_megatrons)
             yield Limit(quantity="zero_stage", least=zero, most=zero, because="FSDP decides what is sharded")
-            if not strategy.is_megatrons:
-                yield Limit(quantity="ep", most=1, because="this FSDP needs ep=1")
+            for name in {"fsdp2": ("ep",), "pytorch": ("ep", "tp", "cp")}.get(strategy.library, ()):
+                yield Limit(quantity=name, most=1, because=f"this FSDP needs {name}=1")
         # They rearrange the buffers of Megatron's own optimizer, which FSDP replaces.
         for saver in Saver.__subclasses__():
             if "optimizer state" in saver.acts_on and not args.has(*saver.spelling.values()):

@@ -13,6 +13,7 @@ from raysearch.job.layouts import Num
 from raysearch.job.limit import Limit
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
+from raysearch.workload.sharding import strategy_of
 
 _INSTANCES = "num-distributed-optimizer-instances"
 _REPLICAS = 2
@@ -35,10 +36,12 @@ class OptimizerInstances(Feature):
 
     def limits(self, job: Job, args: Arguments) -> Iterable[Limit]:
         # A script's flag goes from the layouts that refuse it.
-        if not args.has(_INSTANCES):
-            count = _instances(job.workload)
-            sharded = Limit(quantity="zero_stage", least=1, because="optimizer instances need ZeRO-1")
-            yield from (sharded, *_divides(job, count, f"{count} optimizer instances need"))
+        if args.has(_INSTANCES):
+            return
+        count = _instances(job.workload)
+        yield from _divides(job, count, f"{count} optimizer instances need")
+        if not strategy_of(job.workload):
+            yield Limit(quantity="zero_stage", least=1, because="optimizer instances need ZeRO-1")
 
 
 class HighAvailability(Feature):

@@ -20,7 +20,6 @@ class Zero(Feature):
 
     name, short_name = "zero_stage", "zero"
     spelling = in_both(_FLAG)
-    companions = ("num-distributed-optimizer-instances",)
     follows = ("dp", "cp")
     searched = in_parallel_config = True
     is_switch = False
