@@ -8,6 +8,7 @@ from raysearch.job.arguments import Arguments
 from raysearch.job.framework_options import Kernel, NpuKernels
 from raysearch.job.layout import feature_words
 from raysearch.space.dimensions import KEPT_FEATURES
+from raysearch.workload.features.tp_overlap import coc_pieces
 
 
 def dtype_of(args: Arguments) -> Dtype:
@@ -43,13 +44,15 @@ def _npu_kernels(args: Arguments) -> NpuKernels:
         rope=args.has("use-fused-rotary-pos-emb"),
         rms_norm=args.has("use-fused-rmsnorm"),
         grouped_matmul=args.has("moe-grouped-gemm"),
+        coc_pieces=coc_pieces(args),
     )
 
 
 def _unfused(args: Arguments, framework: Framework, flash: bool) -> list[Kernel]:
     npu, has_experts = framework == "mindspeed", bool(args.number("num-experts"))
     softmax_in_fp32 = args.has("attention-softmax-in-fp32", "apply-query-key-layer-scaling")
-    plain_swiglu = args.has("swiglu") and args.has("no-bias-swiglu-fusion")
+    legacy_swiglu = args.has("use-legacy-models") and not args.has("use-fused-swiglu")
+    plain_swiglu = args.has("swiglu") and (args.has("no-bias-swiglu-fusion") or legacy_swiglu)
     found: dict[Kernel, bool] = {
         "activation": args.has("geglu", "gelu-tanh") or plain_swiglu,
         "gelu": args.has("gelu-tanh"),
