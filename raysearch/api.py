@@ -50,6 +50,8 @@ class Options(TypedDict, total=False):
     global_batch_size: int
     dtype: str
     framework: str
+    features: str | Sequence[str]
+    """As "lora packed" or ["lora", "packed"]."""
     fix: Mapping[str, object] | Sequence[str]
     """As {"tp": [2, 4]} or ["tp=2,4"]."""
     layout: Mapping[str, object]
@@ -113,9 +115,11 @@ def predict(
     measured: Sequence[Location] = (),
     devices_per_node: int | None = None,
     memory_gib: float | None = None,
+    features: str | Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """Time and memory for each row of a run table, or each run of a log or a folder of logs."""
     from raysearch.commands.predict import predict
+    from raysearch.inputs.features import read_words
     from raysearch.inputs.request import read_hardware
 
     for name, value in (("memory_gib", memory_gib), ("devices_per_node", devices_per_node)):
@@ -123,7 +127,7 @@ def predict(
             raise InputError(f"--{name.replace('_', '-')} is {value}: should be a positive number")
     device = read_hardware(_plain(hardware)) if hardware else None
     sources = list(map(Path, _listed(measured or ())))
-    answer = predict(Path(table), device, sources, devices_per_node, memory_gib)
+    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, read_words(features))
     for note in answer.notes:
         _progress().say(note)
     for each in answer.set_aside:

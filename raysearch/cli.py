@@ -86,7 +86,18 @@ def run(
 
 @app.command()
 @with_options(
-    *JOB, "framework", "fix", "compare", "measured", *MODEL, "python", "setup", "confirm", "top", "work_dir"
+    *JOB,
+    "framework",
+    "features",
+    "fix",
+    "compare",
+    "measured",
+    *MODEL,
+    "python",
+    "setup",
+    "confirm",
+    "top",
+    "work_dir",
 )
 def plan(source: Input, as_json: AsJson = False, **options: Any) -> None:
     """Rank layouts with no cluster, from a preset and past runs."""
@@ -94,7 +105,7 @@ def plan(source: Input, as_json: AsJson = False, **options: Any) -> None:
 
 
 @app.command()
-@with_options("hardware", "devices_per_node", "memory_gib", "measured")
+@with_options("hardware", "devices_per_node", "memory_gib", "features", "measured")
 def predict(
     table: Annotated[
         Path,
@@ -110,7 +121,7 @@ def predict(
 
 
 @app.command()
-@with_options("devices", "seq_length", "global_batch_size", *MODEL)
+@with_options("devices", "seq_length", "global_batch_size", "features", *MODEL)
 def inspect(source: Input, as_json: AsJson = False, **options: Any) -> None:
     """Show what was understood of an input."""
     understood = api.inspect(source, **options)
@@ -134,7 +145,7 @@ def trace(
 
 
 @app.command()
-@with_options(*JOB, "fix", *MODEL, "python", "setup", "resource")
+@with_options(*JOB, "features", "fix", *MODEL, "python", "setup", "resource")
 def check(
     source: Annotated[
         list[str] | None,

@@ -23,6 +23,7 @@ _OPTIONS = {
     "global_batch_size": _option(int, "N", "Sequences in an optimizer step."),
     "dtype": _option(str, "NAME", "fp32, bf16 or fp16. [default: bf16; fp32 on a CPU]"),
     "framework": _option(str, "NAME", "megatron or mindspeed. [default: by hardware]"),
+    "features": _option(list[str], "WORDS", "What else the job uses, as in 'lora packed'. Repeatable."),
     "fix": _option(list[str], "DIM=A,B", "Limit a dimension, as in tp=2,4. Repeatable."),
     "compare": _option(
         list[str], "LAYOUT", "Explain a layout such as 'tp=8 pp=2' beside the winner, or give two."

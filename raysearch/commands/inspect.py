@@ -2,10 +2,20 @@
 
 from typing import Any
 
+from raysearch.frameworks.options import options_of
 from raysearch.frameworks.secrets import Secrets
 from raysearch.inputs.request import Request
+from raysearch.job.arguments import Arguments
 from raysearch.journal.allow_list import each_text
 from raysearch.workload.description import parameter_count
+
+
+def _features(request: Request) -> list[str]:
+    """Those that every layout keeps, and the words that were given."""
+    own = request.stack.features
+    if launch := request.launch:
+        own = options_of(Arguments(launch.args, launch.unknowns), request.framework or "megatron").features
+    return list(dict.fromkeys((*own, *request.features)))
 
 
 def inspect(request: Request, notes: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -26,6 +36,7 @@ def inspect(request: Request, notes: tuple[str, ...] = ()) -> dict[str, Any]:
         "layout": layout and layout.model_dump(),
         "dtype": request.dtype,
         "framework": request.framework,
+        "features": _features(request),
         "launch": launch,
         "notes": list(notes),
     }

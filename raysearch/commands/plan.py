@@ -5,15 +5,17 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import InputError, NothingFitsError, RaysearchError
+from raysearch.inputs.features import flags_to_print
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.layouts import given_layouts, own_layout
 from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import discard_best_script, earlier_result
 from raysearch.job import Job
+from raysearch.job.arguments import Arguments
 from raysearch.job.presets import PRESETS
 from raysearch.job.settings import RankSettings
-from raysearch.journal.result import ClusterSize, Result
+from raysearch.journal.result import Candidate, ClusterSize, Result
 from raysearch.journal.store import Journal, local_path, open_journal
 from raysearch.report.publish import publish
 from raysearch.search.acceptance import Acceptance
@@ -63,7 +65,17 @@ def _ranked(job: Job, estimator: Estimator, request: Request, ranks: RankSetting
     ranking = acceptance.sort_candidates(estimator, baseline=baseline)
     confirmed = confirm_memory(estimator, job, request.confirm or 0, ranking.not_run_whole)
     result = as_result(estimator, space, ranking, request.top, confirmed, request.launch)
+    if request.features and not request.launch:
+        result = _with_flags(result, flags_to_print(request.features, job.framework))
     return result.replace(notes=remarks + acceptance.notes(result) + result.notes)
+
+
+def _with_flags(result: Result, flags: Arguments) -> Result:
+    def extended(candidate: Candidate) -> Candidate:
+        return candidate.replace(args=(*Arguments(candidate.args).without(*flags).words, *flags.words))
+
+    baseline = result.baseline and result.baseline.replace(candidate=extended(result.baseline.candidate))
+    return result.replace(candidates=tuple(map(extended, result.candidates)), baseline=baseline)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,14 +61,19 @@ def _hardware_named_in(row: Row, device_name: str, notes: list[str]) -> Hardware
 
 
 def _in_table(
-    table: Path, hardware: Hardware | None, per_node: int | None, memory_gib: float | None, notes: list[str]
+    table: Path,
+    hardware: Hardware | None,
+    per_node: int | None,
+    memory_gib: float | None,
+    features: tuple[str, ...],
+    notes: list[str],
 ) -> Iterator[tuple[str, _Asked | str]]:
     """Each run's name, with what to predict or with why it is refused."""
     rows = read_rows(table)
     notes += ignored_columns_note(table, rows)
     for row in rows:
         try:
-            run = parse_run(row).overridden(per_node, memory_gib)
+            run = parse_run(row, features).overridden(per_node, memory_gib)
             device = hardware or _hardware_named_in(row, run.device or "", notes)
             yield run_id(row), _Asked(device, run, run.not_modelled)
         except CellError as error:
@@ -80,7 +85,7 @@ def _in_logs(logs: Logs, hardware: Hardware) -> Iterator[tuple[str, _Asked | str
     folder = path if path.is_dir() else path.parent
     for name, run in logs.runs.items():
         try:
-            probe = probe_of(run, {}, hardware, is_measured=False)
+            probe = probe_of(run, logs.beside, hardware, is_measured=False)
             asked: _Asked | str = _Asked(hardware, probe, probe.workload.stack.unmodelled)
         except InputError as error:
             asked = str(error)
@@ -93,8 +98,12 @@ def predict(
     measured: Sequence[Path] = (),
     devices_per_node: int | None = None,
     memory_gib: float | None = None,
+    features: tuple[str, ...] = (),
 ) -> Predictions:
-    """The arguments override the table's device, devices_per_node and device_memory_gib columns."""
+    """The arguments override the table's device, devices_per_node and device_memory_gib columns.
+
+    `features` are added to every run's own.
+    """
     notes: list[str] = []
     if is_log(table):
         if not hardware:
@@ -102,11 +111,13 @@ def predict(
         # As for `plan`, so that the logs of --measured are taken to be of the same nodes.
         overrides = {"devices_per_node": devices_per_node, "memory_gib": memory_gib}
         hardware = hardware.replace(**{name: v for name, v in overrides.items() if v})
-        questions = list(_in_logs(logs := read_logs([table]), hardware))
+        questions = list(
+            _in_logs(logs := replace(read_logs([table]), beside={"features": features}), hardware)
+        )
         # A log is evidence too. Other logs are read together with it, as they may be its other nodes.
         records = read_measured([table if any(map(is_log, measured)) else logs, *measured])
     else:
-        questions = list(_in_table(table, hardware, devices_per_node, memory_gib, notes))
+        questions = list(_in_table(table, hardware, devices_per_node, memory_gib, features, notes))
         records = read_measured(measured)
     answers: list[dict[str, Any]] = [{"run_id": name} for name, _ in questions]
     # Rows with features that are not modelled learn as a job of their own would.

@@ -1,10 +1,10 @@
-"""What feature words add to a workload and a layout that are known otherwise, read as a script's would be."""
+"""What feature words add to a workload and a layout, read with the code that reads a script's flags."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from raysearch.frameworks.feature_words import as_flags, kept_by_name
+from raysearch.frameworks.feature_words import as_flags, set_by_name
 from raysearch.frameworks.options import options_of
 from raysearch.job import Framework, FrameworkOptions, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
@@ -16,12 +16,13 @@ _NOT_READ = ("dp", "vpp")
 
 @dataclass(frozen=True)
 class AddedFlags:
-    """Their flags are not a whole script's, so one that is absent says nothing."""
+    """The words' flags are not a whole script's, so one that is absent says nothing."""
 
     words: tuple[str, ...]
     framework: Framework
     workload: Workload
     layout: Layout
+    script: Arguments | None = None
 
     @cached_property
     def added(self) -> Arguments:
@@ -29,7 +30,9 @@ class AddedFlags:
 
     @cached_property
     def before(self) -> Arguments:
-        """The flags of what is known otherwise, as far as a feature reads them."""
+        """The script's flags, or else those that a feature may read of the workload and the layout."""
+        if self.script is not None:
+            return self.script
         workload, model, options = self.workload, self.workload.model, self.workload.stack
         flags: Flags = {
             workload.dtype: workload.dtype != "fp32",
@@ -47,13 +50,16 @@ class AddedFlags:
         }
         for name, dimension in DIMENSIONS.items():
             if name not in _NOT_READ:
-                flags |= dimension.write(self.framework, workload, self.layout, Arguments(()))
-        return Arguments(()).updated({name: value for name, value in flags.items() if value})
+                written = dimension.write(self.framework, workload, self.layout, Arguments(()))
+                flags |= {flag: value for flag, value in written.items() if value}
+        return Arguments(()).updated({flag: value for flag, value in flags.items() if value})
 
     @cached_property
     def args(self) -> Arguments:
-        args = Arguments([*self.before.words, *self.added.words])
-        if args.has("recompute-modules") and not args.has("recompute-granularity"):
+        args = self.before
+        for flag in self.added:
+            args = args.with_(flag, *self.added.values(flag))
+        if self.added.has("recompute-modules") and not args.has("recompute-granularity"):
             return args.with_("recompute-granularity", "selective")
         return args
 
@@ -62,24 +68,35 @@ class AddedFlags:
         """As a script with no other flags would have them."""
         return options_of(self.args, self.framework)
 
-    def options(self) -> dict[str, Any]:
-        """The framework options that they change, by name."""
+    def with_them(self) -> Workload:
+        """The workload, with the kept features, the framework options and what is not modelled."""
+        model, own = self.workload.model, self.workload.stack
         before, after = options_of(self.before, self.framework), self.whole_options
         changed = {name: value for name, value in after if value != getattr(before, name)}
-        if "unfused" in changed:
-            changed["unfused"] = tuple(kernel for kernel in after.unfused if kernel not in before.unfused)
         # A kernel that is not named is taken to be fused already.
         changed.pop("npu_kernels", None)
-        kept = feature_settings(after.features) | kept_by_name(self.words, self.framework)
-        return changed | {"features": feature_words(kept)}
+        for name in changed.keys() & {"unfused", "ignored", "unmodelled"}:
+            new = (each for each in changed[name] if each not in getattr(before, name))
+            changed[name] = tuple(dict.fromkeys((*getattr(own, name), *new)))
+        named = {k: v for k, v in set_by_name(self.words, self.framework).items() if k not in DIMENSIONS}
+        kept = feature_settings([*own.features, *set(after.features) - set(before.features)]) | named
+        if self.added.get("position-embedding-type", "learned_absolute") != "learned_absolute":
+            model = model.replace(learned_positions=None)
+        if self.added.has("disable-bias-linear"):
+            model = model.replace(linear_bias=False)
+        return self.workload.replace(
+            model=model, stack=own.replace(**changed | {"features": feature_words(kept)})
+        )
 
     def settings(self) -> dict[str, Any]:
-        """The dimensions that they change, by name."""
-        layout, changed = self.layout, {}
+        """The dimensions that they set, by name."""
+        layout, found = self.layout, {}
         for name, dimension in DIMENSIONS.items():
             if name in _NOT_READ:
                 continue
-            if (value := dimension.read(self.args, layout)) != dimension.read(self.before, layout):
-                changed[name] = value
+            value = dimension.read(self.args, layout)
+            is_named = value and self.added.has(*dimension.spelling.values())
+            if is_named or value != dimension.read(self.before, layout):
+                found[name] = value
                 layout = layout.with_settings({name: value})
-        return changed
+        return found | {k: v for k, v in set_by_name(self.words, self.framework).items() if k in DIMENSIONS}

@@ -6,11 +6,16 @@ from types import MappingProxyType
 from typing import Any
 
 from raysearch.frameworks.flag_classes import class_of
+from raysearch.frameworks.shape import REFUSED_FLAGS
+from raysearch.frameworks.switches import flags_of
+from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job import Framework
 from raysearch.job.arguments import Arguments
 from raysearch.job.layout import feature_settings
-from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
+from raysearch.space.dimensions import DIMENSIONS
+from raysearch.workload.features import FEATURES
 
+MOST_WORDS = 200
 _LORA = "--lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2"
 _FLEX = "--moe-token-dispatcher-type flex --moe-flex-dispatcher-backend"
 _OFFLOAD = "--fine-grained-activation-offloading --offload-modules"
@@ -20,6 +25,7 @@ ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
         "lora": f"{_LORA} --lora-r 32",
         "lora=*": f"{_LORA} --lora-r *",
         "sft": "--stage sft",
+        "lora-r=*": f"{_LORA} --lora-r *",
         "packed": {"megatron": "--dataloader-inter-document-masking", "mindspeed": "--reset-attention-mask"},
         "variable-lengths": "--no-pad-to-seq-lengths",
         "dpo": "--stage dpo",
@@ -50,7 +56,12 @@ ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
 """The words that are no flag's name. A star stands for the word's value."""
 
 _ALIAS_NAMES = frozenset(key.partition("=")[0] for key in ALIASES)
-_KEPT = frozenset(each.name.replace("_", "-") for each in KEPT_FEATURES)
+_NAMES = frozenset(each.name.replace("_", "-") for each in FEATURES)
+KNOWN_WORDS = _ALIAS_NAMES | _NAMES | {flag for each in FEATURES for flag in (*each.flags, *each.also_reads)}
+KNOWN_WORDS |= {flag for each in UNMODELLED for flag in flags_of(each.switches)}
+"""Those that switch a feature on. The frameworks' other flags are words too."""
+_LENT_TO_MEGATRON = re.compile(r"lora-.*|stage|no-pad-to-seq-lengths")
+_SETTING = re.compile(r"[\w.+-]{0,200}", re.ASCII)
 # A word has commas where these flags have spaces.
 _TAKES_A_LIST = re.compile(r"(recompute|offload|lora-target)-modules|hierarchical-context-parallel-sizes")
 _WORD = re.compile(r"([a-z][a-z0-9-]{0,79})(?:=(?!-\D)(\S{0,4000}))?")
@@ -63,7 +74,7 @@ def split_words(text: str) -> list[str]:
         names, equals, value = re.sub(r"^(capacity.factor=[\d.]+),", r"\1 ", part).partition("=")
         names = ",".join(name.lstrip("-") for name in names.lower().replace("_", "-").split(","))
         words += f"{names.replace(',', ' ')}{equals}{value.rstrip(',')}".split()
-    return words
+    return [word for word in words if word != "none"]
 
 
 def flags_of_word(word: str, framework: Framework) -> list[str] | None:
@@ -75,23 +86,26 @@ def flags_of_word(word: str, framework: Framework) -> list[str] | None:
         if (alias := ALIASES.get(key)) is not None:
             text = alias if isinstance(alias, str) else alias[framework]
             return text.replace("*", value.replace(",", " ")).split()
-    if not class_of(name):
-        if name in _KEPT:
-            return []
-        dimension = DIMENSIONS.get(name.replace("-", "_"))
-        if not (dimension and dimension.is_switch and not value and framework in dimension.spelling):
-            return None
-        name = dimension.spelling[framework]
+    dimension = DIMENSIONS.get(name.replace("-", "_"))
+    if not class_of(name) or (dimension and name not in dimension.flags and framework in dimension.spelling):
+        return [] if name in _NAMES and _SETTING.fullmatch(value) else None
+    if name in REFUSED_FLAGS:
+        return None
     return [f"--{name}", *filter(None, re.split("[,+]", value) if _TAKES_A_LIST.fullmatch(name) else [value])]
 
 
-def kept_by_name(words: Iterable[str], framework: Framework) -> dict[str, Any]:
-    """The settings of the kept features that no flag stands for, such as the length of documents."""
+def set_by_name(words: Iterable[str], framework: Framework) -> dict[str, Any]:
+    """The settings of the words that no flag stands for, such as the length of documents."""
     flagless = (word for word in words if flags_of_word(word, framework) == [])
-    return feature_settings(word for word in flagless if word.partition("=")[0] in _KEPT)
+    return feature_settings(word.lower() for word in flagless if word.partition("=")[0] in _NAMES)
+
+
+def is_only_read(flag: str, framework: Framework) -> bool:
+    """Whether the framework lacks the flag, which then only stands for what its users do in their code."""
+    return framework == "megatron" and bool(_LENT_TO_MEGATRON.fullmatch(flag))
 
 
 def as_flags(words: Iterable[str], framework: Framework) -> Arguments:
     """Of the words that are known. A flag that is spelt out overrides what an alias assumes."""
-    in_order = sorted(words, key=lambda word: word.partition("=")[0] not in _ALIAS_NAMES)
+    in_order = sorted(words, key=lambda word: (word.partition("=")[0] not in _ALIAS_NAMES, "=" in word))
     return Arguments(flag for word in in_order for flag in flags_of_word(word, framework) or ())

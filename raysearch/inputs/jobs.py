@@ -1,16 +1,19 @@
 """Completes a request into a job, once the hardware is known."""
 
 from raysearch.errors import InputError
+from raysearch.frameworks.lengths import with_length_doubts
 from raysearch.frameworks.limits import limits
 from raysearch.frameworks.options import options_of
 from raysearch.frameworks.validation.check import before, since
 from raysearch.frameworks.versions import Version
+from raysearch.inputs.features import read_features, why_not_built_in
 from raysearch.inputs.layouts import given_layouts
 from raysearch.inputs.request import Request
 from raysearch.job import Framework, FrameworkOptions, Hardware, Job, Model, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.framework_options import NpuKernels
 from raysearch.job.job import default_dtype
+from raysearch.job.layouts import coded
 from raysearch.job.presets import PRESETS, preset_for
 from raysearch.journal.messages import Ready
 from raysearch.space.dimensions import KEPT_FEATURES
@@ -51,17 +54,18 @@ def _job(
         "dtype": request.dtype or default_dtype(hardware.device),
         "stack": options,
     }
-    workload = validated(Workload, fields, "")
+    framework: Framework = "mindspeed" if model.vision else _framework(request, hardware)
+    features = read_features(request.features, framework, validated(Workload, fields, ""), request.launch)
     job = Job(
         name=request.name or "job",
-        workload=workload,
+        workload=with_length_doubts(features.workload),
         devices=devices,
         hardware=hardware.replace(
             memory_gib=request.memory_gib or hardware.memory_gib,
             devices_per_node=request.devices_per_node or hardware.devices_per_node,
         ),
-        framework="mindspeed" if workload.model.vision else _framework(request, hardware),
-        fix=request.fix,
+        framework=framework,
+        fix={name: (coded(name, value),) for name, value in features.held.items()} | request.fix,
     )
     version = Version(job.framework, tuple(releases)) if releases else None
     return job.replace(limits=limits(job, request.launch, request.layout, version))
@@ -84,7 +88,12 @@ def job_to_run(
     if model.mtp_layers:
         notes.append("the built-in trainer leaves out multi-token prediction; `plan` includes it")
     options = FrameworkOptions(npu_kernels=NpuKernels() if hardware.device == "npu" else None)
-    return _job(request, hardware, devices, model.replace(mtp_layers=0), options, releases), tuple(notes)
+    model = model.replace(mtp_layers=0)
+    if request.features:
+        plain = _job(request.model_copy(update={"features": ()}), hardware, devices, model, options)
+        if reason := why_not_built_in(request.features, plain.framework, plain.workload):
+            raise InputError(reason)
+    return _job(request, hardware, devices, model, options, releases), tuple(notes)
 
 
 def job_to_plan(request: Request, hardware: Hardware, devices: int) -> Job:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from raysearch.errors import InputError
 from raysearch.frameworks.own_layout import as_searched, is_approximate, why_refused
 from raysearch.frameworks.versions import version_of
+from raysearch.inputs.features import read_features
 from raysearch.inputs.request import Request
 from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layout import feature_settings
-from raysearch.space.dimensions import DIMENSIONS
+from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS
 from raysearch.space.limits import broken_limits
 from raysearch.space.rules import completed, why_illegal, without_idle_settings
 
@@ -22,11 +23,20 @@ class GivenLayouts(NamedTuple):
 
 def given_layouts(request: Request, job: Job) -> GivenLayouts:
     baseline, notes = own_layout(request, job)
-    compared = [_checked(layout, job, baseline) for layout in request.compare]
+    compared = [_checked(_with_its_savers(x, request, job), job, baseline) for x in request.compare]
     for layout in compared:
         if layout != baseline and (broken := broken_limits(job.limits, job.workload, layout)):
             notes += (f"{layout} is only compared, and is not searched: {broken[0].because}",)
     return GivenLayouts(baseline, compared or ([baseline] if baseline else []), notes)
+
+
+def _with_its_savers(layout: Layout, request: Request, job: Job) -> Layout:
+    """A saver that `--features` names is one that the job uses, in whichever layout."""
+    if request.launch:
+        return layout
+    held = read_features(request.features, job.framework, job.workload, None).held
+    savers = {name: v for name, v in held.items() if name in CHOSEN_TO_FIT and not layout.setting(name)}
+    return layout.with_settings(savers) if savers else layout
 
 
 def _checked(layout: Layout, job: Job, baseline: Layout | None = None) -> Layout:
@@ -46,7 +56,7 @@ def _checked(layout: Layout, job: Job, baseline: Layout | None = None) -> Layout
 def own_layout(request: Request, job: Job) -> tuple[Layout | None, tuple[str, ...]]:
     """The baseline, with notes. A script's need not be legal on the job's devices."""
     if not request.launch:
-        return request.layout and _checked(request.layout, job), ()
+        return request.layout and _checked(_with_its_savers(request.layout, request, job), job), ()
     args = Arguments(request.launch.args, request.launch.unknowns)
     if job.workload.model.vision and (layout := request.layout):
         if not layout.encoder_pp:

@@ -34,9 +34,17 @@ def probe_of(
     if says_its_job(run) and is_excerpt(run.block) and beside.get("launch"):
         # The script has the lines that were left out, unless it is another job's or they clash with the rest.
         with suppress(InputError):
-            completed = _probe(run, _fields(run, beside, beside["launch"]), hardware)
+            fields = _fields(run, beside, beside["launch"])
+            completed = _probe(run, {**fields, "features": beside.get("features", ())}, hardware)
             if job_key(completed.workload) == job_key(_probe(LoggedRun(), beside, hardware).workload):
                 return completed
+    if features := beside.get("features"):
+        try:
+            return _probe(run, {**_fields(run, beside), "features": features}, hardware)
+        except InputError:
+            # A measured log may be of another job, which these words then contradict.
+            if not is_measured:
+                raise
     return _probe(run, _fields(run, beside), hardware)
 
 

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from pydantic.json_schema import SkipJsonSchema
 
 from raysearch.errors import InputError
+from raysearch.inputs.features import read_words
 from raysearch.inputs.images import ImageSettings, with_images
 from raysearch.inputs.log_files import is_log
 from raysearch.inputs.logs import Logs, is_logged, read_job, read_logs
@@ -68,6 +69,8 @@ class Request(ImageSettings, ClusterSettings, RankSettings):
     """Whose flags to write; by default MindSpeed's on Ascend and Megatron-LM's elsewhere."""
     stack: FrameworkOptions = FrameworkOptions()
     """For `plan`: where the training software differs from the framework's usual set-up."""
+    features: tuple[str, ...] = ()
+    """What else the job uses, in the words of a run table's `features` column, such as `lora packed`."""
     layout: Layout | None = None
     """The layout in use today, to be explained beside the winner."""
     compare: tuple[Layout, ...] = Field((), max_length=2)
@@ -164,7 +167,9 @@ def read_request(
         request = request.model_copy(update={"validations": request.validations + 1})
     model, remarks = with_images(request.model, request)
     beside = (
-        {"model": model, "devices": request.devices} if logs else _as_it_stands(implied, fields, given, base)
+        {"model": model, "devices": request.devices, "features": request.features}
+        if logs
+        else _as_it_stands(implied, fields, given, base)
     )
     measured = _with_logs_read(request.measured, logs, beside)
     return request.model_copy(update={"model": model, "measured": measured}), notes + remarks
@@ -263,6 +268,8 @@ def _resolve(values: dict[str, Any], base: Path) -> None:
     if isinstance(layouts := values.get("compare"), str | list):
         listed = [layouts] if isinstance(layouts, str) else layouts
         values["compare"] = [read_layout(each) if isinstance(each, str) else each for each in listed]
+    if "features" in values:
+        values["features"] = read_words(values["features"])
     if "env" in values:
         values["env"] = read_variables(values["env"])
     if isinstance(python := values.get("python"), str) and "/" in python:

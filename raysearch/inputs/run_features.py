@@ -9,11 +9,11 @@ from pydantic import ValidationError
 
 from raysearch.errors import InputError
 from raysearch.frameworks.added_flags import AddedFlags
-from raysearch.frameworks.feature_words import as_flags, flags_of_word, split_words
+from raysearch.frameworks.feature_words import MOST_WORDS, as_flags, flags_of_word, split_words
+from raysearch.frameworks.flags import STAGE_FLAGS
 from raysearch.frameworks.layers import chunks
 from raysearch.frameworks.not_modelled import ignored_flags
 from raysearch.frameworks.own_layout import as_searched
-from raysearch.frameworks.stage_flags import STAGE_FLAGS
 from raysearch.inputs.run_notes import words_in
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Framework, Layout, Workload
@@ -25,7 +25,6 @@ from raysearch.job.value import reason_of
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.workload.features import FEATURES
 
-_MOST_WORDS = 200
 _UNEVEN = (0.5, 1.5)
 """A judgement of how far a list of layers moves the fullest stage's memory from the even split's."""
 _HELD_BY_A_ROW = re.compile("decoder-|num-layers-per-|num-virtual-|schedules-method")
@@ -70,9 +69,9 @@ def with_features(row: Row, workload: Workload, layout: Layout) -> Featured:
 
 
 def _listed(row: Row) -> list[str]:
-    words = [word for word in split_words(row.text("features") or "") if word != "none"]
-    if len(words) > _MOST_WORDS:
-        raise CellError(f"{row.where('features')} has {len(words):,} words, and the limit is {_MOST_WORDS}")
+    words = split_words(row.text("features") or "")
+    if len(words) > MOST_WORDS:
+        raise CellError(f"{row.where('features')} has {len(words):,} words, and the limit is {MOST_WORDS}")
     precision = (row.text("precision") or "bf16").lower()
     is_wide = precision in DTYPE_BYTES or precision in TORCH_DTYPE_NAMES
     return words if is_wide else [*words, f"precision={precision}"]
@@ -83,7 +82,7 @@ def _noted(row: Row, framework: Framework) -> list[str]:
     taken = [each for name, each in DIMENSIONS.items() if each not in FEATURES or row.text(name)]
     flags = {flag for each in taken for flag in each.spelling.values()}
     words = (word for word in words_in(row.text("notes") or "") if word.partition("=")[0] not in flags)
-    return [word for word in words if flags_of_word(word, framework) is not None][:_MOST_WORDS]
+    return [word for word in words if flags_of_word(word, framework) is not None][:MOST_WORDS]
 
 
 def _read(
@@ -93,9 +92,9 @@ def _read(
     if framework == "mindspeed" and (row.text("framework") or "").lower().endswith("legacy"):
         words.append("use-legacy-models")
     flags = AddedFlags(tuple(words), framework, workload, layout)
-    options = {
-        name: value for name, value in flags.options().items() if name == "features" or not row.text(name)
-    }
+    before, workload = workload.stack, flags.with_them()
+    # A cell outranks a word.
+    options = {name: value for name, value in before if name != "features" and row.text(name)}
     if framework == "mindspeed" and row.text("features"):
         options |= {name: getattr(flags.whole_options, name) for name in _MINDSPEEDS_KERNELS}
     # `use-mc2` worked in the releases of 2024, so only the cell knows whether tp's collectives overlapped.
@@ -117,12 +116,7 @@ def _read(
     )
     options |= {"ignored": ignored, "unmodelled": tuple(map(str, ignored))}
 
-    model = workload.model
-    if flags.added.get("position-embedding-type", "learned_absolute") != "learned_absolute":
-        model = model.replace(learned_positions=None)
-    if flags.added.has("disable-bias-linear"):
-        model = model.replace(linear_bias=False)
-    workload = workload.replace(model=model, stack=workload.stack.replace(**options))
+    workload = workload.replace(stack=workload.stack.replace(**options))
     return Featured(workload, layout, (framework, flags.args), _named(ignored, words, framework), unknown)
 
 

@@ -18,7 +18,7 @@ def job_schema() -> dict[str, Any]:
     schema: dict[str, Any] = json.loads(json.dumps(Request.model_json_schema()), object_hook=_with_bounds)
     keys, definitions = schema["properties"], schema["$defs"]
     short_forms: dict[str, list[Any]] = {
-        **{key: [_TEXT] for key in ("model", "script", "measured", "freeze", "budget", "layout")},
+        **{key: [_TEXT] for key in ("model", "script", "features", "measured", "freeze", "budget", "layout")},
         "compare": [_TEXT, {"type": "array", "items": _TEXT}],
         **{key: [_WHOLE, _TEXT] for key in ("devices", "image_size", "profile_ranks", "profile_steps")},
         "hardware": [_TEXT | {"examples": list(PRESETS)}],
