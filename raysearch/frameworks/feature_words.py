@@ -24,8 +24,8 @@ ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
     {
         "lora": f"{_LORA} --lora-r 32",
         "lora=*": f"{_LORA} --lora-r *",
-        "sft": "--stage sft",
         "lora-r=*": f"{_LORA} --lora-r *",
+        "sft": "--stage sft",
         "packed": {"megatron": "--dataloader-inter-document-masking", "mindspeed": "--reset-attention-mask"},
         "variable-lengths": "--no-pad-to-seq-lengths",
         "dpo": "--stage dpo",
@@ -91,7 +91,8 @@ def flags_of_word(word: str, framework: Framework) -> list[str] | None:
         return [] if name in _NAMES and _SETTING.fullmatch(value) else None
     if name in REFUSED_FLAGS:
         return None
-    return [f"--{name}", *filter(None, re.split("[,+]", value) if _TAKES_A_LIST.fullmatch(name) else [value])]
+    values = re.findall(r"[\w.]+", value) if _TAKES_A_LIST.fullmatch(name) else [value]
+    return [f"--{name}", *filter(None, values)]
 
 
 def set_by_name(words: Iterable[str], framework: Framework) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A run's `features`, its `precision` and the flags in its notes, read with the code that reads a script."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,10 +9,8 @@ from pydantic import ValidationError
 from raysearch.errors import InputError
 from raysearch.frameworks.added_flags import AddedFlags
 from raysearch.frameworks.feature_words import MOST_WORDS, as_flags, flags_of_word, split_words
-from raysearch.frameworks.flags import STAGE_FLAGS
-from raysearch.frameworks.layers import chunks
 from raysearch.frameworks.not_modelled import ignored_flags
-from raysearch.frameworks.own_layout import as_searched
+from raysearch.frameworks.recorded_layout import real_layer_count, unread_stage_flags
 from raysearch.inputs.run_notes import words_in
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Framework, Layout, Workload
@@ -25,18 +22,19 @@ from raysearch.job.value import reason_of
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.workload.features import FEATURES
 
-_UNEVEN = (0.5, 1.5)
+_UNEVEN = "uneven-middle-stages"
+_OF_A_LIST = (0.5, 1.5)
 """A judgement of how far a list of layers moves the fullest stage's memory from the even split's."""
-_HELD_BY_A_ROW = re.compile("decoder-|num-layers-per-|num-virtual-|schedules-method")
-_SPLIT = ("vpp", "first_stage_layers", "last_stage_layers", "language_layers")
+# `use-mc2` overlapped in the releases of 2024 and no longer does. `recorded_layout` deals the layers out.
+_AS_THE_CELL_SAYS = ("tp_overlap", "recompute_num_layers")
 _MINDSPEEDS_KERNELS = ("npu_kernels", "unfused", "latent_head_multiple")
 
 
 class Featured(NamedTuple):
     workload: Workload
     layout: Layout
-    script: tuple[Framework, Arguments] | None = None
-    """The flags that the row comes to, for the rules that some of them waive."""
+    args: Arguments = Arguments(())
+    """The flags that the row comes to."""
     not_modelled: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
 
@@ -46,10 +44,10 @@ def framework_of(row: Row) -> Framework:
     return "mindspeed" if chip and chip.preset.device == "npu" else "megatron"
 
 
-def with_features(row: Row, workload: Workload, layout: Layout) -> Featured:
-    """What the other columns gave, with these added. Raises CellError if they cannot be read."""
+def with_features(row: Row, workload: Workload, layout: Layout, more: Sequence[str] = ()) -> Featured:
+    """What the other columns gave, with these and `more` words. Raises CellError if they cannot be read."""
     framework = framework_of(row)
-    listed, noted = _listed(row), _noted(row, framework)
+    listed, noted = [*_listed(row), *more], _noted(row, framework)
     if not (listed or noted):
         return Featured(workload, layout)
     with suppress(InputError, ValidationError):
@@ -91,43 +89,46 @@ def _read(
     words = [*noted, *listed]
     if framework == "mindspeed" and (row.text("framework") or "").lower().endswith("legacy"):
         words.append("use-legacy-models")
+    if "swap-attention" in words and layout.recompute == "none" and layout.recompute_num_layers:
+        # Beside that swap the number counts MLPs, with no granularity.
+        words.append(f"recompute-num-layers={layout.recompute_num_layers}")
+    workload = _without_no_ops(workload, as_flags(words, framework))
     flags = AddedFlags(tuple(words), framework, workload, layout)
-    before, workload = workload.stack, flags.with_them()
+    args = flags.args.updated({_UNEVEN: _UNEVEN in words})
+
     # A cell outranks a word.
-    options = {name: value for name, value in before if name != "features" and row.text(name)}
+    options = {name: value for name, value in workload.stack if name != "features" and row.text(name)}
     if framework == "mindspeed" and row.text("features"):
         options |= {name: getattr(flags.whole_options, name) for name in _MINDSPEEDS_KERNELS}
-    # `use-mc2` worked in the releases of 2024, so only the cell knows whether tp's collectives overlapped.
-    settings = {name: v for name, v in flags.settings().items() if name != "tp_overlap" or not row.text(name)}
-    layout = layout.with_settings(settings)
+    settings = {
+        name: v for name, v in flags.settings().items() if not (name in _AS_THE_CELL_SAYS and row.text(name))
+    }
 
-    lists = [flag for flag in flags.added if flag in STAGE_FLAGS and not _HELD_BY_A_ROW.match(flag)]
-    if lists and (split := _split(flags)):
-        layout, lists = layout.replace(**{name: getattr(split, name) for name in _SPLIT}), []
-    elif not lists and "uneven-middle-stages" in words:
-        lists = ["uneven-middle-stages"]
-    if "[" in (flags.added.get("moe-layer-freq") or ""):
-        lists.append("moe-layer-freq")
+    lists = unread_stage_flags(args) + ["moe-layer-freq"] * ("[" in (args.get("moe-layer-freq") or ""))
     unknown = tuple(word[:60] for word in listed if flags_of_word(word, framework) is None)
     ignored = (
         *ignored_flags(flags.args),
-        *(Ignored(flags=[f"--{flag}"], state=_UNEVEN, activations=_UNEVEN) for flag in lists),
+        *(Ignored(flags=[f"--{flag}"], state=_OF_A_LIST, activations=_OF_A_LIST) for flag in lists),
         *(Ignored(flags=[word]) for word in unknown),
     )
     options |= {"ignored": ignored, "unmodelled": tuple(map(str, ignored))}
-
+    workload = flags.with_them()
     workload = workload.replace(stack=workload.stack.replace(**options))
-    return Featured(workload, layout, (framework, flags.args), _named(ignored, words, framework), unknown)
+    return Featured(
+        workload, layout.with_settings(settings), args, _named(ignored, words, framework), unknown
+    )
 
 
-def _split(flags: AddedFlags) -> Layout | None:
-    """None unless the list holds the row's layers, of which a no-op is none."""
-    layers, noops = flags.workload.model.num_layers, flags.args.get("noop-layers")
-    args = flags.args.with_("num-layers", layers + (len(noops.split(",")) if noops else 0))
-    with suppress(InputError):
-        if sum(chunks(args, flags.layout.pp).sizes) == layers:
-            return as_searched(args, flags.workload, flags.layout.world_size)
-    return None
+def _without_no_ops(workload: Workload, args: Arguments) -> Workload:
+    """A table's counts of layers are those of the flags, which include no-op layers."""
+    if not args.get("noop-layers"):
+        return workload
+    model, experts = workload.model, workload.model.experts
+    if experts:
+        experts = experts.replace(leading_dense_layers=real_layer_count(args, experts.leading_dense_layers))
+    return workload.replace(
+        model=model.replace(num_layers=real_layer_count(args, model.num_layers), experts=experts)
+    )
 
 
 def _named(ignored: Iterable[Ignored], words: list[str], framework: Framework) -> tuple[str, ...]:

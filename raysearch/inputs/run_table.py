@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from raysearch.errors import InputError
+from raysearch.frameworks.recorded_layout import Ends, recorded_layout
 from raysearch.inputs.run_columns import IN_OTHER_UNITS, SYNONYMS
 from raysearch.inputs.run_features import framework_of, with_features
 from raysearch.inputs.run_notes import settings_in
@@ -17,11 +18,11 @@ from raysearch.job.dimension import Dimension
 from raysearch.job.framework_options import NpuKernels
 from raysearch.job.job import TORCH_DTYPE_NAMES
 from raysearch.job.layout import WORDS, feature_words
+from raysearch.job.model import MAX_LAYERS
 from raysearch.job.presets import memory_named_in
 from raysearch.job.value import reason_of
 from raysearch.journal.records import Failure, Outcome, RecordedRun
-from raysearch.space.dimensions import DIMENSIONS
-from raysearch.space.rules import completed, why_illegal, without_idle_settings
+from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS
 from raysearch.text_files import M, nearest
 
 _REQUIRED = (
@@ -112,8 +113,8 @@ def run_id(row: Row) -> str:
     return row.cells.get("run_id") or f"row {row.number}"
 
 
-def parse_run(row: Row) -> TableRun:
-    """The run that a row describes, whatever was measured. Raises CellError if it describes none."""
+def parse_run(row: Row, features: Sequence[str] = ()) -> TableRun:
+    """The run that a row describes, with these words beside its own. Raises CellError if it describes none."""
     if row.surplus:
         raise CellError(f"row {row.number} has more cells than the header. Is a separator inside a value?")
     for name in _REQUIRED:
@@ -136,10 +137,12 @@ def parse_run(row: Row) -> TableRun:
             raise CellError(f"{row.where(name)} is {value:g}, which is out of range")
     device = row.text("device")
     memory_gib = memory_gib or memory_named_in(device or "")
-    workload, layout, script, not_modelled, unknown = with_features(row, workload, _layout(row))
-    layout = completed(without_idle_settings(workload, layout), workload, layout.world_size)
-    if reason := why_illegal(workload, layout, script):
-        raise CellError(f"row {row.number}: {reason}")
+    ends = _ends(row)
+    workload, layout, args, not_modelled, unknown = with_features(row, workload, _layout(row), features)
+    try:
+        layout = recorded_layout(workload, layout, args, ends)
+    except InputError as error:
+        raise CellError(f"row {row.number}: {error}") from error
     return TableRun(row, workload, layout, device, per_node, memory_gib, not_modelled, unknown)
 
 
@@ -159,7 +162,8 @@ def _word(row: Row, name: str) -> str | None:
 def _setting(row: Row, dimension: Dimension) -> Any:
     if dimension.name in WORDS:
         return _word(row, dimension.name)
-    return row.switch(dimension.name) if dimension.is_switch else row.whole(dimension.name)
+    is_a_word = dimension.name in CHOSEN_TO_FIT and (row.text(dimension.name) or "").isalpha()
+    return row.switch(dimension.name) if dimension.is_switch or is_a_word else row.whole(dimension.name)
 
 
 def _built(kind: type[M], row: Row, **fields: Any) -> M:
@@ -222,8 +226,15 @@ def _options(row: Row, model: Model) -> FrameworkOptions:
     return _built(FrameworkOptions, row, **fields)
 
 
+def _ends(row: Row) -> Ends:
+    for name in _ENDS:
+        if not 0 <= (layers := row.whole(name) or 0) <= MAX_LAYERS:
+            raise CellError(f"{row.where(name)} is {layers}: should be 0 to {MAX_LAYERS}")
+    return row.whole(_ENDS[0]), row.whole(_ENDS[1])
+
+
 def _layout(row: Row) -> Layout:
-    fields = {each.name: _setting(row, each) for each in _DIMENSIONS} | _wholes(row, *_ENDS)
+    fields = {each.name: _setting(row, each) for each in _DIMENSIONS}
     if fields["zero_stage"] is None and row.switch("distributed_optimizer"):
         fields["zero_stage"] = 1
     if _word(row, "recompute_method") == "uniform":
