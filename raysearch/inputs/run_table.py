@@ -114,7 +114,7 @@ def run_id(row: Row) -> str:
 
 
 def parse_run(row: Row, features: Sequence[str] = ()) -> TableRun:
-    """The run that a row describes, with these words beside its own. Raises CellError if it describes none."""
+    """The run that a row describes, with these words added. Raises CellError if it describes none."""
     if row.surplus:
         raise CellError(f"row {row.number} has more cells than the header. Is a separator inside a value?")
     for name in _REQUIRED:
