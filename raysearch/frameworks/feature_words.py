@@ -1,22 +1,23 @@
 """The words of `--features` and of a run table's `features` column, as the flags that they stand for."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from raysearch.frameworks.flag_classes import class_of
+from raysearch.frameworks.flag_classes import MODELLED, class_of
 from raysearch.frameworks.shape import REFUSED_FLAGS
 from raysearch.frameworks.switches import flags_of
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job import Framework
 from raysearch.job.arguments import Arguments
-from raysearch.job.layout import feature_settings
-from raysearch.space.dimensions import DIMENSIONS
-from raysearch.workload.features import FEATURES
+from raysearch.job.layout import WORDS, feature_settings
+from raysearch.workload.features import FEATURES, SAVERS
 
 MOST_WORDS = 200
 _LORA = "--lora-target-modules linear_qkv linear_proj linear_fc1 linear_fc2"
+_DISPATCHERS = ("allgather", "alltoall", "alltoall_seq", "flex")
 _FLEX = "--moe-token-dispatcher-type flex --moe-flex-dispatcher-backend"
 _OFFLOAD = "--fine-grained-activation-offloading --offload-modules"
 
@@ -35,9 +36,12 @@ ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
         "activation-offload": f"{_OFFLOAD} expert_fc1 moe_act",
         "activation-offload=*": f"{_OFFLOAD} *",
         "cpu-offload-layers=*": "--cpu-offloading-num-layers *",
-        "dispatcher=*": "--moe-token-dispatcher-type *",
-        "deepep": f"{_FLEX} deepep",
-        "hybridep": f"{_FLEX} hybridep",
+        **{f"dispatcher={name}": f"--moe-token-dispatcher-type {name}" for name in _DISPATCHERS},
+        **{
+            word: f"{_FLEX} {name}"
+            for name in ("deepep", "hybridep")
+            for word in (name, f"dispatcher={name}")
+        },
         "a2a-overlap": {"megatron": "--overlap-moe-expert-parallel-comm", "mindspeed": "--moe-fb-overlap"},
         "capacity-factor": "--moe-expert-capacity-factor 1",
         "capacity-factor=*": "--moe-expert-capacity-factor *",
@@ -56,12 +60,15 @@ ALIASES: Mapping[str, str | Mapping[Framework, str]] = MappingProxyType(
 """The words that are no flag's name. A star stands for the word's value."""
 
 _ALIAS_NAMES = frozenset(key.partition("=")[0] for key in ALIASES)
-_NAMES = frozenset(each.name.replace("_", "-") for each in FEATURES)
-KNOWN_WORDS = _ALIAS_NAMES | _NAMES | {flag for each in FEATURES for flag in (*each.flags, *each.also_reads)}
-KNOWN_WORDS |= {flag for each in UNMODELLED for flag in flags_of(each.switches)}
-"""Those that switch a feature on. The frameworks' other flags are words too."""
+_BY_NAME = MappingProxyType({each.name.replace("_", "-"): each for each in FEATURES})
+KNOWN_WORDS = frozenset(
+    {*_ALIAS_NAMES, *_BY_NAME, *" ".join(MODELLED.values()).split()}
+    | {flag for each in FEATURES for flag in (*each.flags, *each.also_reads)}
+    | {flag for each in UNMODELLED for flag in flags_of(each.switches)}
+)
+"""Those to suggest for a misspelt one. The frameworks' other flags are words too."""
 _LENT_TO_MEGATRON = re.compile(r"lora-.*|stage|no-pad-to-seq-lengths")
-_SETTING = re.compile(r"[\w.+-]{0,200}", re.ASCII)
+_ON = re.compile("=(true|on|yes)$", re.IGNORECASE)
 # A word has commas where these flags have spaces.
 _TAKES_A_LIST = re.compile(r"(recompute|offload|lora-target)-modules|hierarchical-context-parallel-sizes")
 _WORD = re.compile(r"([a-z][a-z0-9-]{0,79})(?:=(?!-\D)(\S{0,4000}))?")
@@ -69,12 +76,21 @@ _WORD = re.compile(r"([a-z][a-z0-9-]{0,79})(?:=(?!-\D)(\S{0,4000}))?")
 
 def split_words(text: str) -> list[str]:
     """Spaces or semicolons part them, and so does a comma that is not within a value."""
+    text = re.sub(r"(--[\w-]+) +(?=\d)| ?= ?(?=\d)", r"\1=", unicodedata.normalize("NFKC", text))
+    # A word may follow a number, but a list is either all numbers or all names.
+    text = re.sub(r"(=[\d.,]*\d),(?=[A-Za-z-])", r"\1 ", text)
     words = []
-    for part in re.sub(r"(--[\w-]+) +(?=\d)", r"\1=", text).replace(";", " ").split():
-        names, equals, value = re.sub(r"^(capacity.factor=[\d.]+),", r"\1 ", part).partition("=")
-        names = ",".join(name.lstrip("-") for name in names.lower().replace("_", "-").split(","))
-        words += f"{names.replace(',', ' ')}{equals}{value.rstrip(',')}".split()
-    return [word for word in words if word != "none"]
+    for part in text.replace(";", " ").split():
+        names, equals, value = part.partition("=")
+        names = " ".join(name.lstrip("-") for name in names.lower().replace("_", "-").split(","))
+        words += f"{names}{equals}{value.rstrip(',')}".split()
+    return [_ON.sub("", word) for word in words if not _is_off(word)]
+
+
+def _is_off(word: str) -> bool:
+    name, _, value = word.lower().partition("=")
+    is_a_feature = name in _ALIAS_NAMES or name in _BY_NAME
+    return name == "none" or value in ("false", "off", "no") or (value == "0" and is_a_feature)
 
 
 def flags_of_word(word: str, framework: Framework) -> list[str] | None:
@@ -86,19 +102,33 @@ def flags_of_word(word: str, framework: Framework) -> list[str] | None:
         if (alias := ALIASES.get(key)) is not None:
             text = alias if isinstance(alias, str) else alias[framework]
             return text.replace("*", value.replace(",", " ")).split()
-    dimension = DIMENSIONS.get(name.replace("-", "_"))
-    if not class_of(name) or (dimension and name not in dimension.flags and framework in dimension.spelling):
-        return [] if name in _NAMES and _SETTING.fullmatch(value) else None
-    if name in REFUSED_FLAGS:
+    if _names_a_feature(name, value, framework):
+        return []
+    if not class_of(name) or name in REFUSED_FLAGS:
         return None
     values = re.findall(r"[\w.]+", value) if _TAKES_A_LIST.fullmatch(name) else [value]
     return [f"--{name}", *filter(None, values)]
 
 
+def _names_a_feature(name: str, value: str, framework: Framework) -> bool:
+    """As a layout prints it, such as `tp-overlap` or `moe-zero-memory=2`. A flag of that name comes first."""
+    if not (feature := _BY_NAME.get(name)):
+        return False
+    is_number = value.isdecimal() and value.isascii() and len(value) < 10
+    if feature.searched and class_of(name):
+        is_another_flag = framework in feature.spelling and name not in feature.flags
+        return (is_another_flag and not value) or (is_number and feature in SAVERS)
+    if class_of(name):
+        return False
+    if feature.name in WORDS:
+        return value.lower() in WORDS[feature.name]
+    return is_number if value else feature.is_switch or feature.searched
+
+
 def set_by_name(words: Iterable[str], framework: Framework) -> dict[str, Any]:
     """The settings of the words that no flag stands for, such as the length of documents."""
     flagless = (word for word in words if flags_of_word(word, framework) == [])
-    return feature_settings(word.lower() for word in flagless if word.partition("=")[0] in _NAMES)
+    return feature_settings(word.lower() for word in flagless if word.partition("=")[0] in _BY_NAME)
 
 
 def is_only_read(flag: str, framework: Framework) -> bool:

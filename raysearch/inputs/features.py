@@ -82,9 +82,10 @@ def read_features(
     kept = feature_settings(found.workload.stack.features)
     for word in words:
         name, _, value = word.replace("-", "_").partition("=")
-        is_idle = name not in kept if name in _KEPT else name in DIMENSIONS and not found.held.get(name)
-        if is_idle and not value:
-            raise InputError(f"features: {word} does nothing for this model, beside the other words")
+        if (name in _KEPT and name not in kept and not value) or (name in DIMENSIONS and not found.held):
+            raise InputError(
+                f"features: {word} does nothing here. It may need another word, or another value"
+            )
     return found
 
 
