@@ -68,7 +68,7 @@ def _job(
         fix={name: (coded(name, value),) for name, value in features.held.items()} | request.fix,
     )
     version = Version(job.framework, tuple(releases)) if releases else None
-    return job.replace(limits=limits(job, request.launch, request.layout, version))
+    return job.replace(limits=limits(job, request.launch, request.layout, version, features.flags.words))
 
 
 def job_to_run(
