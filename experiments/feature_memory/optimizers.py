@@ -21,7 +21,12 @@ MODELS = {
     "dense, O2": (f"{_DENSE} --o2-optimizer --o2-gradient {_UNFUSED}", [_SHARDED, _SPLIT]),
     "dense, quantized gradients": (f"{_DENSE} --quant-grads {_UNFUSED}", [_SHARDED]),
     "dense, quantized state": (f"{_DENSE} --quant-states fp8", [_SPLIT]),
-    "dense, Muon": (f"{_DENSE} --optimizer muon --ckpt-format torch", [_SPLIT, {"pp": 2, **_SHARDED}]),
+    "dense, Muon": (f"{_DENSE} --optimizer muon --ckpt-format torch", [_SPLIT]),
+    # With this many parameters on its stage, rank 0 is the one that is dealt the embedding.
+    "dense, sharded Muon": (
+        f"{_DENSE} --num-layers 8 --optimizer muon --ckpt-format torch",
+        [{"pp": 2, **_SHARDED}],
+    ),
     "experts, Muon": (f"{_EXPERTS} --optimizer muon --ckpt-format torch", [{"ep": 8}]),
     "dense, listed modules": (
         f"{_DENSE} {_LIST} mlp",

@@ -139,7 +139,8 @@ class Muon(Feature):
         """The state of the fullest rank, beyond an even share of one moment for each parameter."""
         if b.block.named("embedding", "output layer"):
             owners, tables = _owners(b, b.x.dp * b.x.cp), tables_on_stage(b)
-            held = np.where(owners > 1, 1, tables)
+            # The deal turns round at its ends, so of two ranks one may get both tables.
+            held = np.where(owners > 2, 1, tables)
             hold_once(b, trained_table(b) * (held * _ADAM_BYTES - tables * _MUON_BYTES / owners))
         elif b.block.named("experts' fc1") and _joins_experts(b.workload):
             first = b.block.named("experts' fc1")[0].parameters[0]
