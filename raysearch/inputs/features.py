@@ -17,6 +17,7 @@ from raysearch.frameworks.feature_words import (
     split_words,
 )
 from raysearch.frameworks.flag_classes import MODELLED
+from raysearch.frameworks.release_defaults import with_release_defaults
 from raysearch.frameworks.stage_flags import STAGE_FLAGS
 from raysearch.frameworks.versions import RELEASES, Version, unknown_version
 from raysearch.job import Framework, Layout, Workload
@@ -69,7 +70,7 @@ def read_features(
         for word in words:
             _check(word, framework)
         if launch:
-            script = Arguments(launch.args, launch.unknowns)
+            script = with_release_defaults(launch, framework)
             words = tuple(word for word in words if _adds_to(script, word, framework, workload))
         if not words:
             return Features(workload, {})

@@ -4,13 +4,13 @@ from raysearch.errors import InputError
 from raysearch.frameworks.lengths import with_length_doubts
 from raysearch.frameworks.limits import limits
 from raysearch.frameworks.options import options_of
+from raysearch.frameworks.release_defaults import with_release_defaults
 from raysearch.frameworks.validation.check import before, since
 from raysearch.frameworks.versions import Version
 from raysearch.inputs.features import read_features, why_not_built_in
 from raysearch.inputs.layouts import given_layouts
 from raysearch.inputs.request import Request
 from raysearch.job import Framework, FrameworkOptions, Hardware, Job, Model, Workload
-from raysearch.job.arguments import Arguments
 from raysearch.job.framework_options import NpuKernels
 from raysearch.job.job import default_dtype
 from raysearch.job.layouts import coded
@@ -100,7 +100,10 @@ def job_to_plan(request: Request, hardware: Hardware, devices: int) -> Job:
     """A job for the framework as people set it up on an accelerator, or for the built-in trainer on a CPU."""
     usual = FrameworkOptions() if hardware.device == "cpu" else _USUAL_OPTIONS
     if launch := request.launch:
-        usual = options_of(Arguments(launch.args, launch.unknowns), _framework(request, hardware))
+        framework = _framework(request, hardware)
+        usual = options_of(with_release_defaults(launch, framework), framework)
+    elif hardware.device == "npu":
+        usual = usual.replace(npu_kernels=NpuKernels())
     options = usual.replace(**request.stack.model_dump(exclude_unset=True))
     return _job(request, hardware, devices, request.model, options)
 

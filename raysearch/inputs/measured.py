@@ -18,8 +18,8 @@ from raysearch.inputs.run_table import TableRun, ignored_columns, parse_run, rea
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Hardware, Workload
 from raysearch.job.job import default_dtype
-from raysearch.job.presets import PRESETS, chip_named_in, preset_for
-from raysearch.journal.records import Failure, Measurement, Outcome, Setup, TrainingProbe
+from raysearch.job.presets import PRESETS, as_fast, chip_named_in, family_of, preset_for
+from raysearch.journal.records import Failure, Measurement, Outcome, RecordedRun, Setup, TrainingProbe
 from raysearch.journal.result import SetAside, TraceFinding
 from raysearch.journal.store import JOURNAL_NAME, read_journal
 from raysearch.space.rules import why_illegal
@@ -161,7 +161,15 @@ class _Learner:
         if self.hardware.name not in PRESETS:
             return False
         is_in_use = in_use is not None and chip == chip_named_in(in_use.device_name)
-        return chip.preset.name != self.hardware.name or (chip.likeness == "far" and not is_in_use)
+        return family_of(chip.preset) != family_of(self.hardware) or (
+            chip.likeness == "far" and not is_in_use
+        )
+
+    def _runs_at_another_speed(self, device_name: str | None, in_use: Setup | None) -> bool:
+        """Another device does, and so may another variant of the same one, in which runs take the same memory."""
+        chip = chip_named_in(device_name or "")
+        is_variant = chip and self.hardware.name in PRESETS and not as_fast(chip.preset, self.hardware)
+        return bool(is_variant) or self._is_other_device(device_name, in_use)
 
     def _is_unknown_device(self, device_name: str | None) -> bool:
         """Whether nothing says that this name is the job's device."""
@@ -178,7 +186,8 @@ class _Learner:
         fitting = [
             setup
             for setup in counts
-            if setup.device == self.hardware.device and not self._is_other_device(setup.device_name, setup)
+            if setup.device == self.hardware.device
+            and not self._runs_at_another_speed(setup.device_name, setup)
         ]
         wanted = self.setup or max(fitting, key=counts.__getitem__, default=None)
         yield from (record.replace(proposal=None) for record in journal if record.setup == wanted)
@@ -191,7 +200,7 @@ class _Learner:
 
     def _profile(self, source: str, analysis: Analysis) -> Iterator[Item]:
         about, hardware, workload = analysis.ranks[0].about, self.hardware, self.workload
-        if about.device != hardware.device or self._is_other_device(about.device_name, self.setup):
+        if about.device != hardware.device or self._runs_at_another_speed(about.device_name, self.setup):
             reason = f"it was profiled on {about.device_name or about.device}, not on {hardware.name}"
             yield SetAside(name=source, reason=reason)
             return
@@ -226,6 +235,8 @@ class _Learner:
             try:
                 yield self.row(run if names_features else self._as_the_job_ran(run))
                 yield from self._assumed(source, run.device)
+                if self._runs_at_another_speed(run.device, self.setup):
+                    yield f"{run.device} and {self.hardware.name} differ in speed, so only memory is learnt"
             except CellError as error:
                 yield SetAside(name=f"{source}, {run_id(run.row)}", reason=str(error))
 
@@ -248,6 +259,10 @@ class _Learner:
             raise CellError(f"run with {', '.join(run.unknown)}, which is not known")
         if (outcome := run.outcome()) is None:
             raise CellError("the run failed for an unknown reason, or has no measurement")
+        if isinstance(outcome, RecordedRun) and self._runs_at_another_speed(run.device, self.setup):
+            if not (outcome.peak_allocated_gib or outcome.peak_reserved_gib):
+                raise CellError(f"timed on {run.device}, which differs in speed from {name}")
+            outcome = outcome.replace(step_time_s=None)
         per_node = run.devices_per_node or self.hardware.devices_per_node
         probe = TrainingProbe(
             workload=run.workload, layout=run.layout, devices_per_node=per_node, memory_gib=run.memory_gib

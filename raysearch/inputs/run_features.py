@@ -1,5 +1,6 @@
 """A run's `features`, its `precision` and the flags in its notes, read with the code that reads a script."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -27,6 +28,8 @@ _OF_A_LIST = (0.5, 1.5)
 """A judgement of how far a list of layers moves the fullest stage's memory from the even split's."""
 # `use-mc2` overlapped in the releases of 2024 and no longer does. `recorded_layout` deals the layers out.
 _AS_THE_CELL_SAYS = ("tp_overlap", "recompute_num_layers")
+_OF_COMPOSER = ("composer-loss", "triton-attention")
+"""What LLM Foundry runs unless the row says otherwise."""
 _MINDSPEEDS_KERNELS = ("npu_kernels", "unfused", "latent_head_multiple")
 
 
@@ -70,6 +73,9 @@ def _listed(row: Row) -> list[str]:
     words = split_words(row.text("features") or "")
     if len(words) > MOST_WORDS:
         raise CellError(f"{row.where('features')} has {len(words):,} words, and the limit is {MOST_WORDS}")
+    if "composer" in (row.text("framework") or "").lower():
+        own = {word.partition("=")[0] for word in re.split(r"[\s,;]+", row.text("features") or "")}
+        words = [*(word for word in _OF_COMPOSER if word not in own), *words]
     precision = (row.text("precision") or "bf16").lower()
     is_wide = precision in DTYPE_BYTES or precision in TORCH_DTYPE_NAMES
     return words if is_wide else [*words, f"precision={precision}"]
