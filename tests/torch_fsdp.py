@@ -1,5 +1,7 @@
 """A plain PyTorch GPT under PyTorch's own FSDP, as one rank of a fake process group on the CPU."""
 
+import gc
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
@@ -56,6 +58,8 @@ class Gpt(nn.Module):
 def peak_bytes(work, layout, strategy, policy):
     """Of the second step, by the allocator. FSDP resizes storages, which only the profiler sees."""
     tokens = torch.zeros(layout.micro_batch_size, work.seq_length, dtype=torch.long)
+    # What an earlier model frees would count against this one.
+    gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         model = FullyShardedDataParallel(
             Gpt(work.model, layout.recompute == "full"),

@@ -64,7 +64,7 @@ def _units(c: Costs, sizes: Floats) -> _Units:
 
 
 class _Stage:
-    """What both libraries' reckonings need. Arrays have shape (columns, layouts)."""
+    """A stage's units under one strategy. Arrays have shape (columns, layouts)."""
 
     def __init__(self, c: Costs, strategy: Strategy) -> None:
         self.c, self.strategy, b, sizes = c, strategy, Builder(c.workload, c.layouts), c.footprints
@@ -88,6 +88,22 @@ class _Stage:
         self.freed_bytes = kept[is_body].sum(0) / self.layers
         """By each layer's backward pass."""
 
+    @property
+    def layers_bytes(self) -> Num:
+        """PyTorch's gathered layers while one runs: that and the next, or all if none is freed."""
+        two = np.minimum(2 * self.weights.layer, self.weights.layers)
+        return self.weight_bytes * (two if self.strategy.regathers else self.weights.layers)
+
+    @property
+    def ahead_bytes(self) -> Num:
+        """The same while the loss runs."""
+        return self.weight_bytes * self.weights.layer if self.strategy.regathers else self.layers_bytes
+
+    @property
+    def halfway_bytes(self) -> Num:
+        """The gradients that a layer has made by its own peak."""
+        return self.weight_bytes * self.gradients.layer / 2
+
     def after(self, layers: Num, size_bytes: Num) -> Num:
         """What is held once so many layers are done, as an addition to the peak within the first."""
         return size_bytes - self.peaks.layer - (layers - 1) * self.freed_bytes
@@ -98,7 +114,9 @@ def gathered_bytes(c: Costs) -> Gathered:
     if not strategy or (strategy.is_megatrons and strategy.stage < 2):
         return Gathered()
     stage = _Stage(c, strategy)
-    return _of_megatron(stage) if strategy.is_megatrons else _of_pytorch(stage)
+    if strategy.is_megatrons:
+        return _of_megatron(stage)
+    return _with_gradient_shards(stage, (_of_fsdp2 if strategy.library == "fsdp2" else _of_fsdp1)(stage))
 
 
 def _of_megatron(s: _Stage) -> Gathered:
@@ -117,32 +135,41 @@ def _of_megatron(s: _Stage) -> Gathered:
     return Gathered(root, layer, root + wide * (full - queued.layer + queued.embedding))
 
 
-def _of_pytorch(s: _Stage) -> Gathered:
-    """A unit's gradients are copied into one tensor, widened if need be, and reduced."""
-    c, strategy, narrow, gradients = s.c, s.strategy, s.weight_bytes, s.gradients
+def _of_fsdp1(s: _Stage) -> Gathered:
+    """A unit's gradients are joined, widened if need be, and reduced. The root unit stays gathered."""
+    narrow, gradients, root = s.weight_bytes, s.gradients, s.root_bytes
     widened = narrow + s.wire_bytes * (s.wire_bytes != narrow) + s.wire_bytes / s.shards[0]
-    weights = narrow * (
-        np.minimum(2 * s.weights.layer, s.weights.layers) if strategy.regathers else s.weights.layers
-    )
-    # The output layer's gradient waits for the embedding's, as a tied one does in any framework.
-    waiting = narrow * gradients.output * (1 - s.is_tied)
+    # The output layer's gradient waits for the embedding's. A tied one does so in any framework.
+    untied = gradients.output * (1 - s.is_tied)
     reducing = np.maximum(2 * narrow * gradients.layer, widened * gradients.layer - narrow * s.weights.layer)
-    layer = s.root_bytes + waiting + weights + np.maximum(narrow * gradients.layer / 2, s.after(1, reducing))
-    in_root = gradients.embedding + gradients.output * (1 - s.is_tied)
+    layer = root + narrow * untied + s.layers_bytes + np.maximum(s.halfway_bytes, s.after(1, reducing))
+    in_root = gradients.embedding + untied
     counted = s.peaks.embedding + 2 * narrow * gradients.embedding * s.is_tied
-    reducing = np.maximum(s.root_bytes + 2 * narrow * in_root, widened * in_root)
-    entry = np.maximum(s.root_bytes + waiting, reducing - counted)
+    reducing = np.maximum(root + 2 * narrow * in_root, widened * in_root)
+    return Gathered(root + s.ahead_bytes, layer, np.maximum(root + narrow * untied, reducing - counted))
 
-    shards = sum(
-        count / (size if strategy.stage else 1)
-        for count, size in zip(c.trained_parameters, s.shards, strict=True)
-    )
-    shards = shards * (4 if strategy.library == "pytorch" else narrow)
-    # The gradients' shards arise in the first backward pass, as that frees the activations.
-    before = shards * (c.micro_batches > 1)
-    gained = shards * gradients.layer / np.maximum(np.add(*c.trained_parameters), 1)
-    freed = s.freed_bytes + narrow * s.weights.layer * (not strategy.regathers)
+
+def _of_fsdp2(s: _Stage) -> Gathered:
+    """The embedding and the output layer are units too. Each unit's reduction lasts until the next one's."""
+    size, weights, gradients = s.weight_bytes, s.weights, s.gradients
+    kept = size * weights.embedding * (not s.strategy.regathers)
+    reducing = size * np.maximum(gradients.output, gradients.layer)
+    layer = kept + s.layers_bytes + reducing + np.maximum(s.halfway_bytes, s.after(1, size * gradients.layer))
+    entry = size * (weights.embedding + gradients.layer)
+    return Gathered(kept + size * weights.output + s.ahead_bytes, layer, entry)
+
+
+def _with_gradient_shards(s: _Stage, gathered: Gathered) -> Gathered:
+    """They are freed after each update, and arise again as the first backward pass frees the activations."""
+    c, strategy = s.c, s.strategy
+    counts = zip(c.trained_parameters, s.shards if strategy.stage else (1, 1), strict=True)
+    element_bytes = 4 if strategy.library == "pytorch" else s.weight_bytes
+    shards = element_bytes * sum(count / size for count, size in counts)
+    layer_bytes = s.weight_bytes * s.weights.layer
+    growth = shards * s.gradients.layer / np.maximum(np.add(*c.trained_parameters), 1)
+    growth = growth - s.freed_bytes - layer_bytes * (not strategy.regathers)
     # The last layer to be done has none to gather ahead.
-    last = (s.layers - 1) * (gained - freed) - np.minimum(gained - freed, narrow * s.weights.layer).clip(0)
-    head = s.root_bytes + (narrow * s.weights.layer if strategy.regathers else weights)
-    return Gathered(head + before, layer + np.maximum(before, last), entry + shards)
+    grown = (s.layers - 1) * growth - np.clip(growth, 0, layer_bytes)
+    before = shards * (c.micro_batches > 1)
+    head, layer, entry = gathered
+    return Gathered(head + before, layer + np.maximum(before, grown), entry + shards)
