@@ -23,7 +23,6 @@ from raysearch.job.dimension import keeps_to
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.job.stages import splits
-from raysearch.search.savers import Savers
 from raysearch.search.shortlist import shortlist
 from raysearch.space.legal import Space
 from raysearch.space.limits import broken_limits
@@ -201,8 +200,7 @@ def offered(job, count, generator):
     space, layers = Space(job), job.workload.model.num_layers
     if not space.count:
         return []
-    estimator = Estimator(job.hardware, job.workload.dtype)
-    found, savers = list(shortlist(estimator, space, max(count // 4, 1))), Savers(estimator, space)
+    found = list(shortlist(Estimator(job.hardware, job.workload.dtype), space, max(count // 4, 1)))
     for layout in space.take(np.array([generator.randrange(space.count) for _ in range(count - len(found))])):
         first, last = generator.choice(splits(layers, layout.pp, layout.vpp).tolist())
         other = layout.replace(first_stage_layers=first or None, last_stage_layers=last or None)
@@ -210,7 +208,7 @@ def offered(job, count, generator):
             layout = other
         if layout.recompute == "full" and (size := layers // (layout.pp * layout.vpp)) > 1:
             layout = layout.replace(recompute_num_layers=generator.randrange(size) or None)
-        ways = savers.with_each_legal_set(Layouts.of([layout]))
+        ways = Layouts.of([layout] * len(space.saver_sets)).with_(**space.saver_sets.columns)
         ways = ways.take(keeps_to(space.late_rules, job.workload, ways))
         found += [ways[generator.randrange(len(ways))]] if len(ways) else []
     return found

@@ -1,9 +1,22 @@
+import numpy as np
 import pytest
 
+from raysearch.cost.estimator import Estimator
 from raysearch.errors import InputError
+from raysearch.job.layouts import Layouts
 from raysearch.space.limits import broken_limits
 from raysearch.space.rules import why_illegal
-from tests.workload.features.megatron_jobs import DENSE, EXPERTS, HIDDEN, LAYERS, TOKENS, saved_bytes, script
+from raysearch.workload.features import SAVERS
+from tests.workload.features.megatron_jobs import (
+    DENSE,
+    EXPERTS,
+    HIDDEN,
+    LATENT,
+    LAYERS,
+    TOKENS,
+    saved_bytes,
+    script,
+)
 
 LIST = "--fine-grained-activation-offloading --offload-modules"
 RECOMPUTED = "--recompute-granularity selective --recompute-modules layernorm moe_act"
@@ -54,3 +67,21 @@ def test_whole_layers_are_written_back_and_refused_where_megatron_refuses_them()
         assert "--cpu-offloading" in why_illegal(own.job.workload, own.layout.with_settings(settings))
     with pytest.raises(InputError, match="should be below the model's 8 layers"):
         script(f"{DENSE} --cpu-offloading-num-layers 8")
+
+
+def test_no_saver_shortens_a_step_or_leaves_more_saved_whatever_the_others_are():
+    own = script(f"{LATENT} --moe-layer-freq [0]*2+[1]*6 --use-precision-aware-optimizer")
+    names = [each.name for each in SAVERS if "megatron" in each.spelling]
+    tops = np.array([50 if name == "optimizer_offload" else 1 for name in names])
+    drawn = np.random.default_rng(0).integers(2, size=(12, len(names))) * tops
+    estimator = Estimator(own.job.hardware, "bf16")
+
+    def costs(values):
+        x = Layouts.of([own.layout] * len(values)).with_(**dict(zip(names, values.T, strict=True)))
+        return estimator.costs(own.job.workload, x)
+
+    before, higher = costs(drawn.repeat(len(names), 0)), np.maximum(drawn[:, None], np.diag(tops))
+    after = costs(higher.reshape(-1, len(names)))
+    assert (after.footprints.saved_bytes <= before.footprints.saved_bytes).all()
+    slower, faster = ([each.step_time_s for each in estimator.estimates(c)] for c in (after, before))
+    assert (np.array(slower) >= np.array(faster) * (1 - 1e-9)).all()
