@@ -43,6 +43,8 @@ _DEFAULTS = _pairs(
     fp4_recipe=nvfp4 num_layers_at_start_in_bf16=1 num_layers_at_end_in_bf16=1
     optimizer=adam optimizer_offload_fraction=1.0
     main_grads_dtype=fp32 main_params_dtype=fp32 exp_avg_dtype=fp32 exp_avg_sq_dtype=fp32
+    min_offloaded_tensor_size=1048576 activation_offload_fraction=1.0 muon_num_ns_steps=5
+    outer_dp_sharding_strategy=no_shard megatron_fsdp_version=1 megatron_fsdp_main_params_dtype=fp32
 
     optimization_level=2 optimizer_selection=fused_adamw ai_framework=pytorch
     context_parallel_algo=megatron_cp_algo cp_window_size=1 attention_mask_type=causal shape_order=SBH
@@ -65,6 +67,8 @@ _FLAG_IF_FALSE = _pairs(
     tp_comm_overlap_ag=disable-tp-comm-overlap-ag tp_comm_overlap_rs=disable-tp-comm-overlap-rs
     tp_comm_bulk_dgrad=disable-tp-comm-bulk-dgrad tp_comm_bulk_wgrad=disable-tp-comm-bulk-wgrad
     fp8_wgrad=no-fp8-wgrad tokenizer_not_use_fast=tokenizer-not-use-fast
+    pin_cpu_grads=no-pin-cpu-grads pin_cpu_params=no-pin-cpu-params muon_split_qkv=muon-no-split-qkv
+    torch_fsdp2_reshard_after_forward=torch-fsdp2-no-reshard-after-forward
     """
 )
 _OTHER_SPELLING = _pairs(
@@ -74,6 +78,15 @@ _OTHER_SPELLING = _pairs(
     overlap_p2p_comm_warmup_flush=overlap-p2p-communication-warmup-flush
     """
 )
+_MODELLED_SETTINGS = MappingProxyType(
+    {
+        "muon-*": "optimizer=.*muon",
+        "dpo-*": "stage=dpo",
+        "lora-*": "lora-target-modules=.+",
+        "data-parallel-sharding-strategy": "use-megatron-fsdp use-custom-fsdp",
+    }
+)
+"""Flags whose defaults differ between releases, with the switches without which they do nothing."""
 # They cost nothing, but say whose script it was, what a layout must keep, or that there is a checkpoint.
 _TELLING = re.compile(
     r"save|load|finetune|no-load-optim|ckpt-format|tokenizer-not-use-fast|no-shared-storage"
@@ -150,6 +163,9 @@ def flags_in(block: Block, vocab_size: int | None = None) -> list[str]:
     passed = {name: values[name] for name in values.keys() - set(_derived(values))}
     if vocab_size and values.get("tokenizer_type") != "NullTokenizer":
         passed["vocab_size"] = str(vocab_size)
+    if values.get("use_layer_wise_distributed_optimizer") == "True":
+        # Validation has turned Muon's ZeRO-1 into this.
+        passed["use_distributed_optimizer"] = "True"
     if is_before_core(block):
         # Its own layers had fused kernels, and flash attention only on request.
         flash = any(name.startswith("use_flash_attn") and text == "True" for name, text in block.items())
@@ -168,7 +184,9 @@ def _idle_settings(args: Arguments) -> list[str]:
     def matching(patterns: list[str]) -> set[str]:
         return {flag for pattern in patterns for flag in fnmatch.filter(args, pattern)}
 
-    return [flag for flag in matching(settings) - matching(in_use) if class_of(flag) == "not modelled"]
+    off = [pattern for pattern, switch in _MODELLED_SETTINGS.items() if not switched_on(args, switch)]
+    unmodelled = [flag for flag in matching(settings) - matching(in_use) if class_of(flag) == "not modelled"]
+    return [*matching(off), *unmodelled]
 
 
 def _as_typed(name: str, text: str) -> str:
@@ -237,6 +255,7 @@ def _derived(values: Block) -> Iterator[str]:
         "num_layers_per_virtual_pipeline_stage": on("pipeline_model_parallel_layout"),
         "num_virtual_stages_per_pipeline_rank": on("pipeline_model_parallel_layout"),
         "use_custom_fsdp": on("use_megatron_fsdp"),
+        "cpu_offloading": on("cpu_offloading_num_layers"),
         "use_ascend_mc2": on("deprecated_use_mc2"),
         "variable_seq_lengths": on("no_pad_to_seq_lengths"),
         "shape_order": on("reset_attention_mask"),
@@ -245,5 +264,3 @@ def _derived(values: Block) -> Iterator[str]:
     yield from (name for name, is_derived in derived.items() if is_derived)
     if not on("tp_comm_overlap"):
         yield from (name for name in values if name.startswith("tp_comm_"))
-    # Switches that are on by default, and whose flags turn them off.
-    yield from (name for name in values if name.startswith(("torch_fsdp2_", "muon_split")))

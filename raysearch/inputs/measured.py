@@ -166,7 +166,7 @@ class _Learner:
         )
 
     def _runs_at_another_speed(self, device_name: str | None, in_use: Setup | None) -> bool:
-        """Another device does, and so may another variant of the same one, in which runs take the same memory."""
+        """Another device does. So may a variant of the same one, though its memory figures hold."""
         chip = chip_named_in(device_name or "")
         is_variant = chip and self.hardware.name in PRESETS and not as_fast(chip.preset, self.hardware)
         return bool(is_variant) or self._is_other_device(device_name, in_use)

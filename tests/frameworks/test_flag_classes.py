@@ -55,7 +55,7 @@ def test_a_flag_that_is_called_modelled_is_named_by_the_code_that_reads_scripts(
 
 
 def test_a_forks_flag_is_named_and_decides_nothing():
-    flags = "--lr 1e-4 --swap-optimizer --our-secret-sauce /etc/key --log-interval 1 --bf16"
+    flags = "--lr 1e-4 --smart-swap --our-secret-sauce /etc/key --log-interval 1 --bf16"
     args = Arguments(flags.split())
     assert list(map(class_of, args)) == ["without effect", "not modelled", None, "without effect", "modelled"]
     assert unknown_flags_note(args).endswith(": --our-secret-sauce")
@@ -73,14 +73,11 @@ def test_any_value_gives_ordered_bounds_and_shows_no_path(value):
 
 
 def test_a_features_flags_count_once():
-    (lora,) = ignored("--lora-r 8 --lora-alpha 16 --lora-target-modules linear_qkv --lora-load /ckpt")
-    assert lora.flags == ("--lora-target-modules linear_qkv", "--lora-r 8")
-    # Frozen bf16 weights are 2 bytes of 18.
-    assert lora.state[0] <= 2 / 18 and lora.state[1] == 1 and "dp communication" in lora.shrinks
+    (fp8,) = ignored("--fp8-param-gather --fp8-recipe mxfp8 --fp8-format hybrid --fp8-margin 1")
+    assert fp8.flags == ("--fp8-format hybrid", "--fp8-param-gather")
 
 
 def test_bounds_follow_a_flags_value():
-    assert ignored("--num-distributed-optimizer-instances 4")[0].state == (1, 18 / (6 + 12 / 4))
     groups = "--pipeline-model-parallel-size 4 --microbatch-group-size-per-virtual-pipeline-stage"
     assert ignored(f"{groups} 5")[0].activations == (1, 1.25) and not ignored(f"{groups} 4")
     assert shown("--seq-length 4096 --sliding-window 4096") == []
@@ -95,7 +92,7 @@ def test_an_absent_flag_counts_in_a_whole_script():
 
 
 def test_a_slight_feature_widens_little_and_leaves_a_run_usable():
-    slight, large = (Arguments([flag]) for flag in ("--deterministic-mode", "--no-pad-to-seq-lengths"))
+    slight, large = (Arguments([flag]) for flag in ("--deterministic-mode", "--skip-train"))
     assert not ignored_flags(slight) and ignored_flags(large)
     (little,), (much,) = (options_of(args, "megatron").widening([0.2]) for args in (slight, large))
     assert 1 < little < 1.03 and much > 1.5

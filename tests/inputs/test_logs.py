@@ -14,11 +14,13 @@ import pytest
 from raysearch import api
 from raysearch.commands.predict import predict
 from raysearch.errors import InputError
+from raysearch.frameworks.log_arguments import flags_in
 from raysearch.frameworks.log_runs import runs_in
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.layouts import own_layout
 from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.request import read_request
+from raysearch.job.arguments import Arguments
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import RecordedRun
 from tests.mindspeed import EXPERTS, script
@@ -93,7 +95,46 @@ def test_a_log_and_its_script_give_one_job(tmp_path):
     experts = written(tmp_path, script(WITH_EXPERTS).replace("per_node 2", "per_node 8"), "experts.sh")
     job, layout, _ = logged = understood(LOGS / "mindspeed-experts.log.gz", "ascend-910b")
     assert logged == understood(experts, "ascend-910b")
-    assert (layout.vpp, layout.ep, job.workload.stack.unmodelled) == (2, 2, ("--swap-optimizer",))
+    assert (layout.vpp, layout.ep, job.workload.stack.unmodelled) == (2, 2, ())
+    assert layout.features == ("recompute-activation-function", "swap-optimizer")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags"),
+    [
+        (
+            {"optimizer": "muon", "use_layer_wise_distributed_optimizer": True, "muon_num_ns_steps": 7},
+            "--optimizer muon --use-distributed-optimizer --muon-num-ns-steps 7",
+        ),
+        (
+            {"use_torch_fsdp2": True, "torch_fsdp2_reshard_after_forward": False},
+            "--use-torch-fsdp2 --torch-fsdp2-no-reshard-after-forward",
+        ),
+        (
+            {"use_custom_fsdp": True, "data_parallel_sharding_strategy": "optim_grads"},
+            "--use-custom-fsdp --data-parallel-sharding-strategy optim_grads",
+        ),
+        (
+            {"lora_target_modules": ["linear_qkv", "linear_fc1"], "lora_r": 8, "lora_fusion": True},
+            "--lora-target-modules linear_qkv linear_fc1 --lora-r 8 --lora-fusion",
+        ),
+        (
+            {"recompute_granularity": "selective", "recompute_modules": ["mlp", "layernorm"]},
+            "--recompute-granularity selective --recompute-modules mlp layernorm",
+        ),
+        ({"cpu_offloading": True, "cpu_offloading_num_layers": 2}, "--cpu-offloading-num-layers 2"),
+        (
+            {"use_precision_aware_optimizer": True, "exp_avg_dtype": "torch.bfloat16"},
+            "--use-precision-aware-optimizer --exp-avg-dtype bf16",
+        ),
+    ],
+)
+def test_a_block_gives_a_features_flags_and_none_of_one_that_is_off(arguments, flags):
+    idle = {"muon_tp_mode": "blockwise", "data_parallel_sharding_strategy": "no_shard", "dpo_beta": "0.1"}
+    idle |= {"pin_cpu_grads": "True", "torch_fsdp2_reshard_after_forward": "True", "spec": "None"}
+    assert flags_in(idle) == []
+    found = Arguments(flags_in(idle | {name: str(value) for name, value in arguments.items()}))
+    assert set(found.without("muon-tp-mode").by_flag()) == set(Arguments(flags.split()).by_flag())
 
 
 def test_a_run_is_predicted_as_it_was_measured_and_its_secret_is_not_stored(tmp_path):
@@ -250,11 +291,11 @@ def test_a_peak_that_may_be_too_low_counts_only_above_the_prediction(tmp_path, l
 
 
 def test_a_feature_that_is_not_modelled_counts_only_where_the_job_has_it(tmp_path):
-    log = written(tmp_path, block(optimizer_cpu_offload=True) + steps(9, 9, 1))
+    log = written(tmp_path, block(fp32_residual_connection=True) + steps(9, 9, 1))
     (unused,) = learned(log).set_aside
-    assert unused.name == str(log) and "--optimizer-cpu-offload" in unused.reason
+    assert unused.name == str(log) and "--fp32-residual-connection" in unused.reason
     own = written(
-        tmp_path, SCRIPT.read_text().replace("--swiglu", "--swiglu --optimizer-cpu-offload"), "a.sh"
+        tmp_path, SCRIPT.read_text().replace("--swiglu", "--swiglu --fp32-residual-connection"), "a.sh"
     )
     assert seen(log, source=own) == seen(source=log) == [(2, 1)]
 

@@ -22,7 +22,7 @@ from tests.models import large_job, ranked
 JOB = large_job(devices=8, fix={"cp": (1,), "vpp": (1,), "tp_overlap": (0,)})
 OWN = Layout(tp=2, dp=4, sequence_parallel=True, zero_stage=1)
 PLAIN = Estimator(JOB.hardware, "bf16").estimate(JOB.workload, OWN)
-SAVER = Ignored(flags=["--swap-optimizer"], state=(0.3, 1))
+SAVER = Ignored(flags=["--virtual-optimizer"], state=(0.3, 1))
 ADDER = Ignored(flags=["--enable-cuda-graph"], activations=(1, 3))
 
 
@@ -60,7 +60,7 @@ def test_a_verdict_is_unknown_only_where_an_ignored_feature_could_decide(of_the_
 
 @pytest.mark.parametrize(
     ("of_the_peak", "ignored", "said"),
-    [(1.01, (), "It is tight"), (0.8, (SAVER,), "depends on --swap-optimizer")],
+    [(1.01, (), "It is tight"), (0.8, (SAVER,), "depends on --virtual-optimizer")],
 )
 def test_the_user_is_not_sent_to_a_slower_layout_while_theirs_may_fit(of_the_peak, ignored, said):
     result = ranked(*case(of_the_peak * PLAIN.peak_allocated_gib, *ignored, pp=(1,)), 3, baseline=OWN)
@@ -87,7 +87,7 @@ def test_where_nothing_surely_fits_the_leanest_layout_is_the_answer_if_it_may():
 def test_a_gain_that_an_ignored_overlap_may_already_give_is_not_claimed():
     own, fix = Layout(tp=8, sequence_parallel=True, micro_batch_size=8), {"pp": (1,)}
     predicted = ranked(*case(74, **fix), 3, baseline=own).baseline
-    hides = Ignored(flags=["--tp-2d"], shrinks=["tp communication"])
+    hides = Ignored(flags=["--use-nd-matmul"], shrinks=["tp communication"])
     honest = ranked(*case(74, hides, **fix), 3, baseline=own).baseline
     assert predicted.speedup > 1.1 and not predicted.unclaimed_speedup
     assert honest.speedup < 1.04 and honest.unclaimed_speedup == pytest.approx(predicted.speedup)
@@ -114,7 +114,7 @@ def test_a_layout_that_loses_an_ignored_overlap_pays_for_its_communication_in_fu
 
 
 def test_the_collectives_of_a_recomputed_pass_may_be_hidden_too():
-    estimator, space = case(74, Ignored(flags=["--tp-2d"], shrinks=["tp communication"]))
+    estimator, space = case(74, Ignored(flags=["--use-nd-matmul"], shrinks=["tp communication"]))
     wide = Layout(tp=8, sequence_parallel=True, micro_batch_size=8, recompute="full")
     yours, other = predicted_standings(estimator, space.job, [wide, wide.replace(tp=2, dp=4, zero_stage=1)])
     speedup = Gains(estimator, space.job, None).of(other, yours)
