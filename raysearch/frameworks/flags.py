@@ -23,7 +23,7 @@ def _framework_option_flags(framework: Framework, workload: Workload, layout: La
         "overlap-grad-reduce": overlaps,
         "overlap-param-gather": overlaps and options.overlap_param_gather and layout.zero_stage == 1,
     }
-    kept = Layout(features=options.features)
+    kept = Layout.model_construct(features=options.features)
     for feature in KEPT_FEATURES:
         if feature.suits(layout):
             flags |= feature.write(framework, workload, kept, Arguments(()))
