@@ -20,11 +20,13 @@ from raysearch.inputs.sheet import CellError
 from raysearch.job.presets import chip_named_in
 from raysearch.workload.description import model_flops
 
-TABLES = ("ascend_modellink", "ascend_ci_times", "ascend_2026")
+# Each with the usual error of its times. The CI's are of a job's first steps, on machines that changed.
+TABLES = {"ascend_modellink": 0.06, "ascend_ci_times": 0.12, "ascend_2026": 0.06}
 # What is expected before any whole run, and the logarithm of the factor by which that may be off.
 PRIORS = {
     "compute_efficiency": (0.88, 0.1),  # the products of the recorded profiles
-    "attention_efficiency": (0.4, 0.2),  # the Qwen3 profile
+    "attention_efficiency": (0.4, 0.3),  # the Qwen3 profile
+    "attention_tile": (512, 0.7),
     "memory_efficiency": (0.72, 0.05),  # the elementwise kernels of the recorded profiles
     "link_efficiency": (0.7, 0.1),  # the Qwen3 profile's transfers
     "indexed_efficiency": (0.3, 1),
@@ -33,7 +35,7 @@ PRIORS = {
     "collective_us": (50, 0.7),
     "micro_batch_us": (2000, 1),
 }
-USUAL_ERROR, STEP = 0.07, 0.05
+STEP = 0.05
 
 
 def load(folder):
@@ -79,9 +81,11 @@ def main(folder):
     jobs = [(run.workload.model, run.workload.seq_length, run.layout) for run in runs]
     weights = np.array([jobs.count(job) ** -0.5 for job in jobs])
 
+    usual_errors = np.array([TABLES[table] for table in tables])
+
     def fitted(seen):
         def residuals(step):
-            misses = (errors + slopes @ step)[seen] / USUAL_ERROR
+            misses = ((errors + slopes @ step) / usual_errors)[seen]
             softened = np.sign(misses) * np.sqrt(2 * np.log1p(misses**2))
             return np.concatenate([weights[seen] * softened, (step + np.log(current / expected)) / spreads])
 

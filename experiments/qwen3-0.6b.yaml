@@ -16,3 +16,4 @@ devices: 4
 # Its kernels run on 20 cores and move about 630 GB/s.
 hardware: ascend-910b4
 layout: {pp: 2, zero_stage: 1}
+stack: {npu_kernels: {}, unfused: [gradient accumulation]}
