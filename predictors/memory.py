@@ -18,16 +18,18 @@ class MemoryRegressor(PhysicalRegressor):
 
     Args:
         noise: relative scatter expected between the description and the truth.
+        spread: a factor on how far each part may be off.
     """
 
     PARTS = tuple(_PARTS)
     _boundable = True
 
-    def __init__(self, noise: float = 0.01) -> None:
+    def __init__(self, noise: float = 0.01, spread: float = 1.0) -> None:
         self.noise = noise
+        self.spread = spread
 
     def _prior(self) -> Prior:
-        return Prior(np.diag(np.square(list(_PARTS.values()))), noise=self.noise)
+        return Prior(np.diag(np.square(list(_PARTS.values()))) * self.spread**2, noise=self.noise)
 
     def _parts(self, X: Floats) -> Floats:
         return X

@@ -25,7 +25,7 @@ def link_terms(purpose: str) -> slice:
     return slice(first, first + len(_LINK_PARTS))
 
 
-def prior_covariance(probed: set[str]) -> Floats:
+def prior_covariance(probed: set[str], preset_spread: float = 1) -> Floats:
     """Terms with a common cause move together. `probed` names the causes that probes have measured."""
 
     def spread(cause: str, from_preset: float, from_probes: float) -> float:
@@ -57,4 +57,4 @@ def prior_covariance(probed: set[str]) -> Floats:
     for names, sigma in causes:
         member = np.isin(TERMS, names)
         covariance += sigma**2 * np.outer(member, member)
-    return covariance
+    return covariance if probed else covariance * preset_spread**2

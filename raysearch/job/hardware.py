@@ -55,7 +55,7 @@ class Hardware(Value):
     attention_efficiency: Positive = Field(0.55, le=1)
     """The part of peak FLOP/s that flash attention reaches on long sequences."""
     attention_tile: Size = 128
-    """Keys in a block of flash attention. The blocks on the causal mask's edge are computed whole."""
+    """Masked keys that flash attention still computes for each query, in the blocks on the mask's edge."""
     attention_least_width: Size = 1
     """Narrower heads are no quicker than this, where the softmax runs on other cores than the products."""
     memory_efficiency: Positive = Field(0.8, le=1)
@@ -82,6 +82,10 @@ class Hardware(Value):
     """Memory outside torch's allocator: the context and communication buffers."""
     fragmentation: float = Field(0.05, ge=0)
     """What the allocator reserves beyond its live tensors, as a part of them."""
+    time_spread: Positive = 1
+    """How far step times from these figures may be off. 1 is as for figures that no run has checked."""
+    memory_spread: Positive = 1
+    """The same for peak memory."""
     run_noise: Positive = 0.01
     """Relative standard deviation of the step time between identical runs."""
 
