@@ -18,7 +18,7 @@ MODELS = {
     "llama lora on qkv": (f"{DENSE} --lora-target-modules linear_qkv", [{"tp": 2, **TWO}]),
     "qwen3 lora": (f"{EXPERTS} {FUSED}", [{"ep": 4, "pp": 2, **ZERO}, {"tp": 2, "ep": 2, **SP, **ZERO}]),
     "llama packed": (
-        f"{DENSE} --reset-attention-mask",
+        f"{DENSE} --reset-attention-mask --mock-data",
         [{"pp": 2, **TWO, **ZERO}, {"tp": 2, **SP, **ULYSSES, **ZERO}],
     ),
 }

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from raysearch.errors import InputError
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
@@ -92,20 +90,22 @@ class Lora(Feature):
         if "lora_fusion" in b.kept and not (of_experts and batch):
             # Each pass adds the adapter to a copy of the weight, and makes one product with that.
             b.elementwise(4 * width_in * width_out, 4 * width_in * width_out, experts)
-            held = 2 * width_in * width_out
+            forward, backward = 2 * width_in * width_out, width_in * width_out
         else:
             # The adapter's output is scaled and added, and so is its gradient.
             b.elementwise(2 * outputs, 2 * outputs)
             b.elementwise(3 * outputs, 3 * source.elements)
             # The forward pass holds the layer's output, the adapter's and their sum.
-            held = np.maximum(source.elements, 2 * outputs)
+            adds_in_place = bool(batch) and b.module.name == "experts' fc2"
+            forward, backward = (2 if adds_in_place else 3) * outputs, source.elements
         own, b.module.tensors = b.module.tensors, []
         b.save(source)
         b.save(b.tensor(f"{b.module.name} adapter", experts * rows_b * rank))
         for tensor in own:
             if tensor.lifetime == "temporary":
-                tensor.elements = tensor.elements + held
+                tensor.elements = tensor.elements + backward
         b.module.tensors += own
+        b.temporary(forward)
 
 
 def _is_a_target(b: Builder) -> bool:
