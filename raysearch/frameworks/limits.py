@@ -91,6 +91,9 @@ def _of_experts(t: Training) -> Iterator[Limit]:
         yield from _pinned(t.layout, "routing that is limited by device", "ep")
     if t.version.framework == "mindspeed" and dispatcher == "allgather":
         yield from _pinned(t.layout, "the allgather dispatcher", "etp")
+    if t.args.values("lora-target-modules") and t.args.has("moe-grouped-gemm"):
+        # Half of each adapter is reduced over all replicas, so ep decides which experts share it.
+        yield from _pinned(t.layout, "LoRA on grouped experts", "ep")
 
 
 def _of_mindspeed(t: Training) -> Iterator[Limit]:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from raysearch.errors import InputError
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
@@ -70,34 +72,34 @@ class Lora(Feature):
         *batch, rows, width_in, width_out = product.shape
         of_experts, is_row = b.module.kind == "expert linear", b.module.name in _ROW_PARALLEL
         experts = b.module.parameters[0].copies if of_experts else 1
-        calls = Calls(1, 1, 1).times(product.calls.forward)
+        is_fused = "lora_fusion" in b.kept and not batch
         # With sequence parallelism, the matrix that tp does not split sees only the rank's own tokens.
-        rows_a, rows_b = (
-            (rows,) * 2 if of_experts else (rows, b.own_tokens) if is_row else (b.own_tokens, rows)
-        )
-        outputs = experts * rows_b * width_out
+        rows_a = rows if of_experts or is_row else b.own_tokens
+        rows_b = b.own_tokens if is_row else rows
+        size, outputs = width_in * width_out, experts * rows_b * width_out
 
-        b.trained, was_trained = True, b.trained
-        # MindSpeed-LLM gives each expert an adapter. In Megatron-Bridge a rank's experts share one.
-        for width in (width_in, width_out):
-            b.weight(rank * width, copies=experts if b.npu else 1, of_experts=of_experts)
-        b.trained = was_trained
-        b.operator(product.kind, (*batch, rows_a, width_in, rank), calls)
-        b.operator(product.kind, (*batch, rows_b, rank, width_out), calls)
-        if not of_experts:
-            thin = b.tensor("adapter", rows * rank)
-            b.collective("all_reduce", b.tp_group, thin, Calls(1, b.sp) if is_row else Calls(b.sp, 1))
-        if "lora_fusion" in b.kept and not (of_experts and batch):
-            # Each pass adds the adapter to a copy of the weight, and makes one product with that.
-            b.elementwise(4 * width_in * width_out, 4 * width_in * width_out, experts)
-            forward, backward = 2 * width_in * width_out, width_in * width_out
+        _add_weights(b, rank * width_in, rank * width_out, experts)
+        calls_a, calls_b = Calls(1, not is_fused, 1), Calls(not is_fused, 1, 1)
+        b.operator(product.kind, (*batch, rows_a, width_in, rank), calls_a.times(product.calls.forward))
+        b.operator(product.kind, (*batch, rows_b, rank, width_out), calls_b.times(product.calls.forward))
+        if is_fused:
+            # Each pass adds the adapter to a copy of the weight, or with few rows to the output in place.
+            moved = 4 * np.minimum(size, rows * width_out)
+            b.elementwise(moved, moved, experts)
+            forward, backward = 2 * size, size
+            # With sequence parallelism a row-parallel layer runs as MC2's kernels.
+            for collective in b.module.collectives if is_row else ():
+                collective.overlap_flops = 2.0 * rows * size * b.sp
         else:
             # The adapter's output is scaled and added, and so is its gradient.
             b.elementwise(2 * outputs, 2 * outputs)
             b.elementwise(3 * outputs, 3 * source.elements)
-            # The forward pass holds the layer's output, the adapter's and their sum.
-            adds_in_place = bool(batch) and b.module.name == "experts' fc2"
-            forward, backward = (2 if adds_in_place else 3) * outputs, source.elements
+            forward, backward = 3 * outputs, source.elements
+            if not of_experts:
+                thin = b.tensor("adapter", rows * rank)
+                b.collective("all_reduce", b.tp_group, thin, Calls(1, b.sp) if is_row else Calls(b.sp, 1))
+
+        # What is saved has to come before the module's temporaries, which lie beside it.
         own, b.module.tensors = b.module.tensors, []
         b.save(source)
         b.save(b.tensor(f"{b.module.name} adapter", experts * rows_b * rank))
@@ -108,14 +110,27 @@ class Lora(Feature):
         b.temporary(forward)
 
 
+def _has_grouped_npu_experts(b: Builder) -> bool:
+    return b.module.kind == "expert linear" and b.npu is not None and b.npu.grouped_matmul
+
+
+def _add_weights(b: Builder, size_a: Num, size_b: Num, experts: Num) -> None:
+    """MindSpeed-LLM gives each expert an adapter. In Megatron-Bridge a rank's experts share one."""
+    of_experts = [b.module.kind == "expert linear"] * 2
+    if _has_grouped_npu_experts(b):
+        # It reduces the matrix on the residual stream's side over all replicas, as it does a dense weight.
+        of_experts[b.module.name == "experts' fc2"] = False
+    b.trained = True
+    for size, is_experts in zip((size_a, size_b), of_experts, strict=True):
+        b.weight(size, copies=experts if b.npu else 1, of_experts=is_experts)
+    b.trained = False
+
+
 def _is_a_target(b: Builder) -> bool:
-    targets = str(b.kept.get("lora_target_modules", "")).split("+")
-    names = [name for target in targets for name in _MODULES.get(_SYNONYMS.get(target, target), ())]
-    if "lora_target_modules" not in b.kept:
-        names = [name for target in _USUAL_TARGETS for name in _MODULES[target]]
+    targets = str(b.kept.get("lora_target_modules", "+".join(_USUAL_TARGETS))).split("+")
+    names = [name for target in targets for name in _MODULES.get(target, ())]
     # MindSpeed-LLM adapts grouped experts whatever the targets are.
-    is_grouped = b.module.kind == "expert linear" and b.npu is not None and b.npu.grouped_matmul
-    return is_grouped or b.module.name in names
+    return _has_grouped_npu_experts(b) or b.module.name in names
 
 
 class LoraRank(Feature):

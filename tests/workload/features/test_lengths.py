@@ -3,12 +3,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from raysearch import api
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import InputError
 from raysearch.frameworks.lengths import LONGEST, MEAN, SPREAD
+from raysearch.inputs.jobs import job_to_plan
+from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.lengths import Lengths
+from raysearch.job.presets import PRESETS
 from raysearch.search.gain import Gains
 from tests import mindspeed
 from tests.ascend_jobs import DENSE, estimate, job_of
@@ -17,12 +19,13 @@ VARIABLE, PACKED = "--stage sft --no-pad-to-seq-lengths", "--reset-attention-mas
 
 
 def own(folder, flags, features="", seq_length=4096):
-    """The plan of a script on two devices."""
+    """What is left out of a script's description, and the estimate of one layout."""
     script = folder / "train.sh"
     script.write_text(mindspeed.script(f"{DENSE} --num-attention-heads 32 --seq-length {seq_length} {flags}"))
-    options = {"features": features} if features else {}
-    result = api.plan(script, hardware="ascend-910b", top=1, fix={"tp": 2, "micro_batch_size": 1}, **options)
-    return result, result.baseline.candidate.predicted
+    request, _ = read_request([str(script)], {"features": features})
+    job = job_to_plan(request, PRESETS["ascend-910b"], 2)
+    layout = Layout(tp=2, sequence_parallel=True)
+    return job.workload.stack.unmodelled, Estimator(job.hardware, "bf16").estimate(job.workload, layout)
 
 
 def test_the_formulas_agree_with_drawn_documents():
@@ -42,8 +45,8 @@ def test_the_longest_sequence_sets_the_memory_and_the_mean_the_time(tmp_path):
 
 
 def test_the_verdict_is_unknown_only_where_the_length_decides(tmp_path):
-    result, short = own(tmp_path, VARIABLE)
-    assert (short.verdict, set(result.not_modelled)) == ("fits", {LONGEST, MEAN, SPREAD})
+    doubts, short = own(tmp_path, VARIABLE)
+    assert (short.verdict, set(doubts)) == ("fits", {LONGEST, MEAN, SPREAD})
     verdicts = [
         own(tmp_path, VARIABLE, features, seq_length=65536)[1].verdict
         for features in ("", "longest-sequence=2048", "longest-sequence=65536")
@@ -55,7 +58,7 @@ def test_stating_the_length_of_packed_documents_narrows_the_interval(tmp_path):
     (unsaid, wide), (said, narrow) = (
         own(tmp_path, PACKED, features, seq_length=16384) for features in ("", "document-length=4096")
     )
-    assert (tuple(unsaid.not_modelled), tuple(said.not_modelled)) == ((MEAN,), ())
+    assert (unsaid, said) == ((MEAN,), ())
     assert wide.step_time_s == pytest.approx(narrow.step_time_s)
     assert wide.step_time_low_s < narrow.step_time_low_s < narrow.step_time_high_s < wide.step_time_high_s
     assert narrow.step_time_s < 0.95 * own(tmp_path, "", seq_length=16384)[1].step_time_s
@@ -97,8 +100,7 @@ def test_only_a_gain_that_holds_at_any_length_is_claimed(tmp_path):
     [
         ("", "document-length=100", "needs packed or variable-lengths"),
         (PACKED, "longest-sequence=100", "needs variable-lengths"),
-        (PACKED, "document-length=long", "takes a number of tokens"),
-        (PACKED, "document-length", "takes a number of tokens"),
+        (PACKED, "document-length=1", "document-length takes"),
         (VARIABLE, "document-length=900 longest-sequence=800", "cannot be above"),
     ],
 )

@@ -43,8 +43,14 @@ def test_only_the_adapters_are_trained(tmp_path):
 
 
 def test_each_of_a_ranks_experts_has_its_own_adapters(tmp_path):
-    _, experts = trained(tmp_path, f"{EXPERTS} {LORA}", Layout(dp=8, ep=8))
-    assert experts == 4 * 16 * 16 * ((2048 + 1536) + (768 + 2048))
+    dense, experts = trained(tmp_path, f"{EXPERTS} {LORA}", Layout(dp=8, ep=8))
+    assert experts == 4 * 16 * 16 * (1536 + 768)
+    assert dense == 4 * 16 * (16 * 2 * 2048 + (2048 + 5120) + (4096 + 2048))
+
+
+def test_ep_stays_since_it_decides_which_experts_share_an_adapter(tmp_path):
+    job = job_of(tmp_path, f"{EXPERTS} {LORA} --expert-model-parallel-size 2")
+    assert ("ep", 2, 2) in [(limit.quantity, limit.least, limit.most) for limit in job.limits]
 
 
 def test_a_frozen_weight_costs_four_flops_a_token_and_not_six(tmp_path):
