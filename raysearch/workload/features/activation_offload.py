@@ -230,8 +230,11 @@ class CpuOffloading(ScriptSaver):
         most = workload.model.num_layers - 1
         return {_LAYERS: layout.setting(self.name) and min(layout.setting(self.follows[0]) or most, most)}
 
-    def finish(self, b: Builder, setting: Num) -> None:
+    def transform(self, b: Builder, setting: Num) -> None:
         """The copies are spread over the whole pass, so a few layers' hide behind the work of many."""
+        if b.module.kind == "activation" and b.block.named("router"):
+            # The router stands for this block.
+            return
         layers, count = b.model.num_layers, b.x.column(self.follows[0])
         _offload(b, b.block, setting, layers / np.where(count > 0, count, layers))
 
