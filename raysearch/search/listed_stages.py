@@ -8,6 +8,7 @@ others', so the best split for each count can be read off. Those few are then sc
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from raysearch.workload.features import LAYER_COUNTS
 
 # A list is harder to read and to keep up than two numbers, so each has to gain this much.
 _LIST_PENALTY = 1.005
-_LEADERS, _TRIED_OF_A_KIND, _FEW_SPLITS = 8, 3, 60
+_LEADERS, _TRIED_OF_A_KIND, _FEW_SPLITS = 8, 2, 60
 # The most layers that a stage gains or loses, and that it recomputes more or fewer.
 _REACH = 3
 _MOVES = np.arange(-_REACH, _REACH + 1)
@@ -86,18 +87,22 @@ class _Neighbourhood:
         pp, vpp, stage = self.layout.pp, self.layout.vpp, np.arange(self.layout.pp)
         prices = np.full((len(self._counts), len(_MOVES), pp), np.inf)
         prices[:, self._trades, stage] = stage_s[:pp].T.reshape(len(self._trades), -1, pp).swapaxes(0, 1)
-        # A stage may stay below the count only through no-op layers, of which few are allowed.
-        lapses = range(_REACH + 1 if self._lists_recompute and vpp == 1 else 1)
-        found: dict[bool, dict[Layout, float]] = {False: {}, True: {}}
         bar_s = self._step_s(prices[np.searchsorted(self._counts, self._own_count), _REACH])
-        for most, lapse in itertools.product(range(len(self._counts)), lapses):
-            least = int(np.searchsorted(self._counts, self._counts[most] - lapse))
-            own = prices[least : most + 1]
-            moves = _evenest(own.min(0))
-            if (step_s := self._step_s(own.min(0)[moves, stage])) * _LIST_PENALTY**0.5 < bar_s:
-                layout = self._layout(moves, self._counts[least + own.argmin(0)[moves, stage]])
-                found[bool(layout.recomputed_layers)][layout] = step_s
-        return [x for kind in found.values() for x in sorted(kind, key=kind.__getitem__)[:_TRIED_OF_A_KIND]]
+        # No-op layers let a stage stay below the count, and fill all chunks to the largest. Few are allowed.
+        lapses = range(_REACH + 1 if self._lists_recompute and vpp == 1 else 1)
+        grows = (self._sizes > self._sizes[_REACH].max()).reshape(-1, vpp, pp).any(1)
+        tables = (prices, np.where(grows, np.inf, prices)) if self._lists_recompute else (prices,)
+        found: list[Layout] = []
+        for table, lapse in itertools.product(tables, lapses):
+            options = []
+            for most, least in enumerate(np.searchsorted(self._counts, self._counts - lapse)):
+                own = table[least : most + 1]
+                moves = _evenest(own.min(0))
+                counts = self._counts[least + own.argmin(0)[moves, stage]]
+                options.append((self._step_s(own.min(0)[moves, stage]), moves, counts))
+            for step_s, moves, counts in sorted(options, key=itemgetter(0))[:_TRIED_OF_A_KIND]:
+                found += [self._layout(moves, counts)] if step_s * _LIST_PENALTY**0.5 < bar_s else []
+        return found
 
     def _step_s(self, stage_s: Floats) -> float:
         vpp = self.layout.vpp
@@ -167,9 +172,10 @@ def _fitting(estimator: Estimator, space: Space, x: Layouts) -> Layouts:
     listed, counted = (x.take(x.recomputed_layers.any(1) == kind) for kind in (True, False))
     if "recompute_num_layers" not in job.fix:
         counted = counted.with_(recompute_num_layers=0)
-    listed = listed.take(keeps_to(space.late_rules, job.workload, listed) & within_limits(job, listed))
+    listed = listed.take(keeps_to(space.late_rules, job.workload, listed))
     found = [listed.take(estimator.fits(job.workload, listed))]
-    return Layouts.joined([*found, cheapest_fits(estimator, space, counted)] if len(counted) else found)
+    x = Layouts.joined([*found, cheapest_fits(estimator, space, counted)] if len(counted) else found)
+    return x.take(within_limits(job, x))
 
 
 def with_listed_stages(

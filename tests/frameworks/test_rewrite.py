@@ -160,12 +160,12 @@ def test_a_ring_without_that_overlap_gets_it_in_every_layout_but_the_scripts_own
 BLOCK = "--recompute-granularity full --recompute-method block --recompute-num-layers"
 
 
-@pytest.mark.parametrize(("noops", "recomputed", "noted"), [("0,23", 1, True), ("2,23", 2, False)])
-def test_a_leading_no_op_layer_uses_up_a_recompute(noops, recomputed, noted):
+@pytest.mark.parametrize(("noops", "recomputed"), [("0,23", (1, 2, 2, 2, 2, 2, 2, 2)), ("2,23", ())])
+def test_a_leading_no_op_layer_uses_up_a_recompute(noops, recomputed):
     flags = f"--num-layers 24 {PP4} --num-layers-per-virtual-pipeline-stage 3 --noop-layers {noops} {BLOCK} 2"
     request, job = job_of(flags)
     own, notes = own_layout(request, job)
-    assert (own.recompute_num_layers, bool(notes)) == (recomputed, noted)
+    assert (own.recompute_num_layers, own.recomputed_layers, notes) == (2, recomputed, ())
     assert args_for(request.launch, job.framework, job.workload, own) == list(request.launch.args)
 
 
