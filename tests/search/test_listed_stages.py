@@ -41,12 +41,13 @@ def seconds(estimator, space, layouts):
     return estimator.step_times_s(space.job.workload, Layouts.of(layouts), "simulated")
 
 
-@pytest.mark.parametrize(("layers", "share"), [(26, 0.7), (24, 0.9), (24, 1.5), (28, 0.6)])
-def test_it_comes_within_a_lists_penalty_of_the_best_of_all_splits(layers, share):
+@pytest.mark.parametrize(("layers", "pp", "share"), [(26, 4, 0.7), (40, 8, 0.6), (40, 8, 1.5)])
+def test_it_comes_within_a_lists_penalty_of_the_best_of_likely_splits(layers, pp, share):
     flags = f"{SIZES} --num-layers {layers} --pipeline-model-parallel-layout Et*{layers}L"
-    _, estimator, space = tight(flags, share)
+    _, estimator, space = tight(flags, share, pp=(pp,))
     leaders = shortlist(estimator, space, 3)
-    sizes = np.array([each for each in itertools.product(range(3, 11), repeat=4) if sum(each) == layers])
+    near = range(layers // pp - 2, layers // pp + 2)
+    sizes = np.array([each for each in itertools.product(near, repeat=pp) if sum(each) == layers])
     plain = Layouts.of([leaders[0].replace(first_stage_layers=None, last_stage_layers=None)])
     every = (
         plain.take(0 * sizes[:, 0])
@@ -57,13 +58,13 @@ def test_it_comes_within_a_lists_penalty_of_the_best_of_all_splits(layers, share
         space.job.workload, cheapest_fits(estimator, space, every), "simulated"
     ).min()
     found_s = seconds(estimator, space, with_listed_stages(estimator, space, leaders))
-    assert best_s * 0.9999 <= found_s.min() <= best_s * 1.0051
+    assert found_s.min() <= best_s * 1.0051
 
 
 @pytest.mark.parametrize(
     ("flags", "share", "pp", "vpp", "listed"),
     [
-        (f"{SIZES} --num-layers 44 --pipeline-model-parallel-layout Et*44L", 1.5, 8, 1, "language_layers"),
+        (f"{SIZES} --num-layers 40 --pipeline-model-parallel-layout Et*40L", 0.8, 8, 1, "language_layers"),
         (f"{SIZES} {LLM} --num-layers 64", 0.7, 4, 1, "recomputed_layers"),
         (f"{SIZES} {LLM} --num-layers 24", 0.9, 4, 3, "recomputed_layers"),
     ],

@@ -15,7 +15,10 @@ from tests.frameworks.test_rewrite import job_of
 
 LLM = "--num-layers 4 --use-flash-attn --tokenizer-not-use-fast"
 HYBRID = f"{LLM} --context-parallel-size 8 --context-parallel-algo hybrid_cp_algo --ulysses-degree-in-cp 2"
-MEGATRON = "--num-layers 4 --context-parallel-size 8 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 4"
+MEGATRON = (
+    "--num-layers 4 --context-parallel-size 8 --cp-comm-type a2a+p2p "
+    "--hierarchical-context-parallel-sizes 2 4"
+)
 TWO_D = f"{LLM} --tensor-model-parallel-size 8 --tp-2d --tp-x 4 --tp-y 2"
 
 
@@ -51,7 +54,7 @@ def test_a_double_ring_leaves_its_window_once_a_round():
 def test_the_scripts_levels_are_searched_on_and_off_and_read_back(flags):
     request, job = job_of(flags)
     x = Space(job).layouts()
-    assert not job.workload.stack.unmodelled or "ring" in str(job.workload.stack.unmodelled)
+    assert not any("cp-comm" in each or "-algo" in each for each in job.workload.stack.unmodelled)
     assert set(x.column("ulysses_degree_in_cp")) == {0, 2}
     for layout in x.take(x.distinct("cp", "cp_method", "ulysses_degree_in_cp", "cp_window_size")[0]):
         written = Arguments(args_for(request.launch, job.framework, job.workload, layout))
