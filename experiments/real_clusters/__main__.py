@@ -63,6 +63,7 @@ def memory_figures(data: Path) -> None:
         (name, n, why) for name, result in results.items() for why, n in result.left_out.most_common()
     ]
     table(("data", "rows left out", "why"), *left_out)
+    table(("MindSpeed test", "rows", "mean error"), *memory.largest_errors(results["mindspeed_resident"]))
 
 
 def vendor_figures(data: Path) -> None:

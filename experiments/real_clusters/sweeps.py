@@ -1,7 +1,7 @@
 """Step time on recorded sweeps: error, regret and interval coverage on rows that the fit did not see."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from raysearch.commands.predict import estimate_runs
 from raysearch.cost.estimator import Estimator
 from raysearch.inputs.measured import as_measurement
 from raysearch.inputs.run_table import TableRun, parse_run, read_rows
-from raysearch.inputs.sheet import CellError
+from raysearch.inputs.sheet import CellError, Row
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.workload.description import model_flops
@@ -36,13 +36,13 @@ class Table:
         return [np.array(rows) for rows in groups.values() if len(rows) >= SWEEP_AT_LEAST]
 
 
-def load(path: Path, column: str = "step_time_s") -> Table:
+def load(path: Path, column: str = "step_time_s", completed: Callable[[Row], Row] = lambda row: row) -> Table:
     """The finished rows that have this column."""
     runs, refused = [], []
     for row in read_rows(path):
         if row.text("status") == "ok" and row.text(column):
             try:
-                runs.append(parse_run(row))
+                runs.append(parse_run(completed(row)))
             except CellError as error:
                 refused.append(str(error))
     return Table(runs, refused)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from raysearch.frameworks.added_flags import AddedFlags
 from raysearch.frameworks.feature_words import MOST_WORDS, as_flags, flags_of_word, split_words
 from raysearch.frameworks.not_modelled import ignored_flags
 from raysearch.frameworks.recorded_layout import real_layer_count, unread_stage_flags
+from raysearch.frameworks.shape import REFUSED_FLAGS
 from raysearch.inputs.run_notes import words_in
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Framework, Layout, Workload
@@ -86,7 +88,10 @@ def _noted(row: Row, framework: Framework) -> list[str]:
     taken = [each for name, each in DIMENSIONS.items() if each not in FEATURES or row.text(name)]
     flags = {flag for each in taken for flag in each.spelling.values()}
     words = (word for word in words_in(row.text("notes") or "") if word.partition("=")[0] not in flags)
-    return [word for word in words if flags_of_word(word, framework) is not None][:MOST_WORDS]
+    found = (
+        w for w in words if flags_of_word(w, framework) is not None or w.partition("=")[0] in REFUSED_FLAGS
+    )
+    return list(islice(found, MOST_WORDS))
 
 
 def _read(
@@ -111,7 +116,7 @@ def _read(
     }
 
     lists = unread_stage_flags(args) + ["moe-layer-freq"] * ("[" in (args.get("moe-layer-freq") or ""))
-    unknown = tuple(word[:60] for word in listed if flags_of_word(word, framework) is None)
+    unknown = tuple(word[:60] for word in words if flags_of_word(word, framework) is None)
     ignored = (
         *ignored_flags(flags.args),
         *(Ignored(flags=[f"--{flag}"], state=_OF_A_LIST, activations=_OF_A_LIST) for flag in lists),

@@ -117,6 +117,7 @@ def test_a_rows_list_of_layers_is_its_split():
         ({"features": "lora warp-drive=9"}, "warp-drive=9"),
         ({"features": "document-length=long"}, "document-length=long"),
         ({"features": "smart-swap"}, "smart-swap"),
+        ({"notes": "a long run; enable-dsa-indexer"}, "enable-dsa-indexer"),
         ({"precision": "FP8"}, "precision=fp8"),
         ({"precision": "int4"}, "precision=int4"),
     ],
