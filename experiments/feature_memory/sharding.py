@@ -1,7 +1,5 @@
 """Megatron's FSDP, PyTorch's FSDP2 and optimizer instances, under MindSpeed-LLM."""
 
-from tests.mindspeed import EXPERTS
-
 _LLAMA_3 = (
     "--num-layers 6 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 "
     "--num-query-groups 8 --vocab-size 128255 --seq-length 4096"
@@ -10,11 +8,6 @@ _LLAMA_3 = (
 _LLAMA_2 = (
     "--num-layers 8 --hidden-size 5120 --ffn-hidden-size 13824 --num-attention-heads 40 "
     "--num-query-groups 40 --vocab-size 31999 --seq-length 4096"
-)
-_QWEN_3 = (
-    f"{EXPERTS} --num-layers 6 --hidden-size 2048 --ffn-hidden-size 6144 --num-attention-heads 32 "
-    "--num-query-groups 4 --kv-channels 128 --qk-layernorm --num-experts 128 --moe-router-topk 8 "
-    "--moe-ffn-hidden-size 768 --vocab-size 31999 --seq-length 4096"
 )
 # HCCL has no reduction that also scales, and MindSpeed-LLM does not apply MindSpeed's patch for that.
 _CUSTOM = (
@@ -27,17 +20,13 @@ _TP = {"tp": 2, "sequence_parallel": True}
 
 MODELS = {
     "llama-3-8b custom FSDP": (f"{_LLAMA_3} {_CUSTOM} optim_grads_params", [_ZERO, _ZERO | _FULL | _TP]),
-    "llama-2-13b custom FSDP": (
-        f"{_LLAMA_2} {_CUSTOM} optim_grads_params",
-        [_ZERO, _ZERO | _FULL, _ZERO | {"pp": 2}],
-    ),
-    "qwen3-30b-a3b custom FSDP": (f"{_QWEN_3} {_CUSTOM} optim_grads_params", [_ZERO | {"ep": 2}]),
-    "llama-2-13b custom FSDP, optim_grads": (f"{_LLAMA_2} {_CUSTOM} optim_grads", [_ZERO, _ZERO | _FULL]),
-    "llama-2-13b custom FSDP, optim": (f"{_LLAMA_2} {_CUSTOM} optim", [_ZERO]),
-    "llama-3-8b FSDP2": (f"{_LLAMA_3} {_FSDP2}", [{}]),
-    "llama-2-13b FSDP2": (f"{_LLAMA_2} {_FSDP2}", [{}, _FULL]),
+    "llama-2-13b custom FSDP": (f"{_LLAMA_2} {_CUSTOM} optim_grads_params", [_ZERO, _ZERO | _FULL]),
+    "llama-2-13b optim_grads": (f"{_LLAMA_2} {_CUSTOM} optim_grads", [_ZERO]),
+    "llama-2-13b FSDP2": (f"{_LLAMA_2} {_FSDP2}", [{}]),
     "llama-2-13b optimizer instances": (
         f"{_LLAMA_2} --use-distributed-optimizer --num-distributed-optimizer-instances 2",
         [_ZERO],
     ),
+    "llama-3-8b FSDP2": (f"{_LLAMA_3} {_FSDP2}", [{}, _FULL]),
+    "llama-2-13b optim": (f"{_LLAMA_2} {_CUSTOM} optim", [_ZERO]),
 }

@@ -103,9 +103,10 @@ class Fsdp(Feature):
     def limits(self, job: Job, args: Arguments) -> Iterable[Limit]:
         strategy = strategy_of(job.workload)
         assert strategy
-        # Megatron-FSDP's device mesh spans all the ranks, and has no axis for the stages.
-        if strategy.library != "custom" and args.size("pipeline-model-parallel-size") == 1:
-            yield Limit(quantity="pp", most=1, because="this FSDP needs pp=1")
+        # Megatron-FSDP's device mesh has no axis for the stages. Its forerunner gives the schedule a view
+        # to send, on which that fails.
+        if args.size("pipeline-model-parallel-size") == 1:
+            yield Limit(quantity="pp", most=1, because="FSDP needs pp=1")
         if not args.has(_MEGATRON, _CUSTOM, _TORCH2):
             zero = int(strategy.is_megatrons)
             yield Limit(quantity="zero_stage", least=zero, most=zero, because="FSDP decides what is sharded")

@@ -190,4 +190,4 @@ def test_the_search_keeps_to_what_the_sharding_allows(tmp_path):
     x = offered("--enable-high-availability --use-distributed-optimizer")
     assert set(x.dp * x.cp) == {2, 4, 8}
     assert bounds(CUSTOM)["swap_optimizer"] == bounds(CUSTOM)["reuse_fp32_param"] == 0
-    assert set(offered("--use-megatron-fsdp --use-distributed-optimizer").pp) == {1}
+    assert set(offered(CUSTOM).pp) == {1}
