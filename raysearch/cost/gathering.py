@@ -124,10 +124,8 @@ def _of_megatron(s: _Stage) -> Gathered:
     strategy, narrow, wide, queued = s.strategy, s.weight_bytes, s.wire_bytes, s.queued
     capacity = 2 * queued.layer if strategy.stage == 3 else 2 * _BUCKET_PARAMETERS
     capacity = np.maximum(capacity, _LEAST_QUEUE * (strategy.library == "megatron"))
-    root = ahead = 0
-    if strategy.stage == 3:
-        root = s.root_bytes
-        ahead = narrow * np.minimum(np.maximum(2 * s.weights.layer, capacity / 2), s.weights.layers)
+    ahead = narrow * np.minimum(np.maximum(2 * s.weights.layer, capacity / 2), s.weights.layers)
+    root, ahead = (size * (strategy.stage == 3) for size in (s.root_bytes, ahead))
     full = np.minimum(capacity + 2 * queued.layer, queued.layers + queued.output)
     done = s.layers * np.clip((full - queued.output) / np.maximum(queued.layers, 1), 0, 1)
     first = wide * queued.output + narrow * s.gradients.layer

@@ -33,7 +33,9 @@ class Zero(Feature):
     )
 
     def read(self, args: Arguments, layout: Layout) -> int:
-        return int(args.has(_FLAG) or args.number("zero-stage", default=0) > 0)
+        # Megatron-FSDP turns it on, but for its second version.
+        is_implied = args.has("use-megatron-fsdp") and args.get("megatron-fsdp-version", "1") == "1"
+        return int(is_implied or args.has(_FLAG) or args.number("zero-stage", default=0) > 0)
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         # Where there is nothing to shard, the script's other flags may still need it.
