@@ -137,6 +137,7 @@ _ASCEND_910B = Hardware(
     micro_batch_us=8000,
     collective_us=36,
     # Assumed.
+    attention_least_width=128,
     host_memory_gib=1536,
     host_link_gb_per_s=20,
     host_memory_gb_per_s=15,

@@ -27,7 +27,11 @@ class Alibi(Feature):
     def transform(self, b: Builder, setting: Num) -> None:
         if b.module.kind == "rope":
             b.module.operators, b.module.tensors = [], []
-        elif b.kept[self.name] == "square":
+            return
+        if b.options.flash_attention:
+            # Each layer has its own. Counted for each micro-batch in flight, it errs on the safe side.
+            b.save(b.tensor("causal mask", b.workload.seq_length**2, "byte"))
+        if b.kept[self.name] == "square":
             core: CoreAttention = b.module.config
             bias = core.heads * b.tokens * b.workload.seq_length
             # All layers share the bias of a micro-batch, and that of one sample from which it was made.
@@ -36,4 +40,3 @@ class Alibi(Feature):
                 # Each layer scales a copy of its own twice, and the kernel reads and keeps that.
                 b.elementwise(5 * bias / 2, bias / 2, count=2)
                 b.save(b.tensor("attention bias", bias))
-                b.save(b.tensor("attention mask", b.workload.seq_length**2, "byte"))
