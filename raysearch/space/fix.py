@@ -53,7 +53,8 @@ def _settings(text: str) -> list[tuple[str, str]]:
 def _setting(word: str) -> tuple[str, str]:
     key = word.replace("-", "_")
     name = _ALIASES.get(key, key)
-    if name in DIMENSIONS and DIMENSIONS[name].is_switch:
+    # A feature whose value is 1 is printed without it.
+    if name in DIMENSIONS and (DIMENSIONS[name].is_switch or name not in Layout.model_fields):
         return name, "1"
     if name in _SHORT_WORDS:
         return _SHORT_WORDS[name]

@@ -90,6 +90,9 @@ REFUSALS = [
     (LLAMA, {"cp": 2, "cp_method": "ring"}, "fused kernels"),
     (LLAMA, {"zero_stage": 1}, "ZeRO-1 does nothing"),
     (LLAMA, {"recompute_num_layers": 1}, "needs full recompute"),
+    (LLAMA, {"pp": 2, "recompute": "full", "recomputed_layers": (3, 1)}, "too few layers to recompute 3+1"),
+    (LLAMA, {"features": ["ulysses-degree-in-cp=2"]}, "needs a ring that it divides into two groups"),
+    (LLAMA, {"features": ["cp-window-size=2"]}, "needs a ring that it divides into two windows"),
 ]
 
 
