@@ -6,8 +6,7 @@ _LLAMA = (
 )
 _SP = {"sequence_parallel": True, "zero_stage": 1}
 _RING = {"cp": 4, "cp_method": "ring", "zero_stage": 1}
-_CHUNKS = {"tp": 2, **_SP, "pp": 2, "vpp": 2}
-_2D = "--tp-2d --tp-x {} --tp-y {}"
+_CHUNKS = {"tp": 2, **_SP, "pp": 2, "vpp": 2, "micro_batch_size": 2}
 
 MODELS = {
     "rings": (
@@ -18,30 +17,24 @@ MODELS = {
             {"tp": 2, **_SP, **_RING, "cp_window_size": 2, "micro_batch_size": 4},
         ],
     ),
-    "repeated keys and values": (
-        f"{_LLAMA} --num-layers 4 --num-query-groups 2",
+    "2d": (
+        f"{_LLAMA} --num-layers 4 --tp-2d --tp-x 2 --tp-y 2",
         [
-            {**_RING, "cp_method": "ulysses", "micro_batch_size": 2},
-            {**_RING, "cp": 8, "ulysses_degree_in_cp": 4, "micro_batch_size": 4},
+            {"tp": 4, "zero_stage": 1, "micro_batch_size": 2},
+            {"tp": 4, "cp": 2, "cp_method": "ulysses", "zero_stage": 1, "micro_batch_size": 8},
         ],
     ),
     "chunks": (
         f"{_LLAMA} --num-layers 8",
         [
-            {**_CHUNKS, "language_layers": (3, 2, 1, 2)},
-            {**_CHUNKS, "language_layers": (0, 3, 3, 2)},
             {**_CHUNKS, "recompute": "full", "recomputed_layers": (1, 1, 0, 0)},
-            {**_CHUNKS, "recompute": "full", "recomputed_layers": (2, 2, 1, 1)},
+            {**_CHUNKS, "language_layers": (3, 2, 1, 2)},
             {**_CHUNKS, "vpp": 1, "recompute": "full", "recomputed_layers": (1, 3)},
         ],
     ),
-    "2d 2x2": (
-        f"{_LLAMA} --num-layers 4 {_2D.format(2, 2)}",
-        [
-            {"tp": 4, "zero_stage": 1, "micro_batch_size": 2},
-            {"tp": 4, "pp": 2, "micro_batch_size": 2},
-            {"tp": 4, "cp": 2, "cp_method": "ulysses", "zero_stage": 1, "micro_batch_size": 4},
-        ],
+    "repeated keys and values": (
+        f"{_LLAMA} --num-layers 4 --num-query-groups 2",
+        [{**_RING, "cp_method": "ulysses", "micro_batch_size": 4}],
     ),
-    "2d 4x2": (f"{_LLAMA} --num-layers 4 {_2D.format(4, 2)}", [{"tp": 8, "micro_batch_size": 4}]),
+    "2d, 4 x 2": (f"{_LLAMA} --num-layers 4 --tp-2d --tp-x 4 --tp-y 2", [{"tp": 8, "micro_batch_size": 8}]),
 }
