@@ -5,7 +5,7 @@ experiments/flag_classes.py holds these lists against a checkout's own parser.
 
 import fnmatch
 import re
-from functools import cache
+from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Literal
 
@@ -165,6 +165,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, patterns.split())))
 
 
+@lru_cache(maxsize=4096)
 def class_of(flag: str) -> FlagClass | None:
     """None for a flag that neither framework has. A modelled flag may have values that are not."""
     spelled = (name for feature in FEATURES for name in (*feature.spelling.values(), *feature.also_reads))

@@ -242,10 +242,11 @@ class _Learner:
 
     def _as_the_job_ran(self, run: TableRun) -> TableRun:
         """People do not list their script's flags in a table of its runs."""
-        if not self.workload or job_key(self.workload) != job_key(run.workload):
+        if not self.workload:
             return run
         unsaid = {name: getattr(self.workload.stack, name) for name in _ONLY_SCRIPTS_SAY}
-        return replace(run, workload=run.workload.replace(stack=run.workload.stack.replace(**unsaid)))
+        workload = run.workload.replace(stack=run.workload.stack.replace(**unsaid))
+        return replace(run, workload=workload) if job_key(workload) == job_key(self.workload) else run
 
     def row(self, run: TableRun) -> Measurement:
         name = self.hardware.name

@@ -116,7 +116,7 @@ def _read(
     }
 
     lists = unread_stage_flags(args) + ["moe-layer-freq"] * ("[" in (args.get("moe-layer-freq") or ""))
-    unknown = tuple(word[:60] for word in words if flags_of_word(word, framework) is None)
+    unknown = tuple(_shown(word) for word in words if flags_of_word(word, framework) is None)
     ignored = (
         *ignored_flags(flags.args),
         *(Ignored(flags=[f"--{flag}"], state=_OF_A_LIST, activations=_OF_A_LIST) for flag in lists),
@@ -142,8 +142,14 @@ def _without_no_ops(workload: Workload, args: Arguments) -> Workload:
     )
 
 
+def _shown(word: str) -> str:
+    """Results are shared, so they show no value that could be a path or an address."""
+    name, _, value = word.partition("=")
+    return word if len(name) <= 60 and re.fullmatch(r"[\w.,+-]{0,40}", value) else name[:60]
+
+
 def _named(ignored: Iterable[Ignored], words: list[str], framework: Framework) -> tuple[str, ...]:
     """As the row spells them, such as `deepep` or `lora-r=8`."""
-    by_flag = {flag: word[:60] for word in words for flag in as_flags([word], framework)}
+    by_flag = {flag: _shown(word) for word in words for flag in as_flags([word], framework)}
     uses = (use.removeprefix("--") for each in ignored for use in each.flags)
     return tuple(dict.fromkeys(by_flag.get(use.split()[0], use.replace(" ", "=", 1)) for use in uses))
