@@ -1,6 +1,6 @@
 """The cost of every stage of some layouts, before whole runs correct it."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -18,6 +18,16 @@ from raysearch.workload.features import LAYER_COUNTS
 from raysearch.workload.footprint import Footprint
 from raysearch.workload.layers.vocabulary import vocab_rows
 from raysearch.workload.optimizer import STEP_END, step_end
+
+
+@lru_cache(maxsize=64)
+def _read_by_boundaries(workload: Workload) -> tuple[str, ...]:
+    return columns_read(lambda x: boundaries(workload, x))
+
+
+@lru_cache(maxsize=64)
+def _read_by_step_end(workload: Workload) -> tuple[str, ...]:
+    return columns_read(lambda x: step_end(workload, x, 1, 1, 1))
 
 
 class Costs:
@@ -115,7 +125,7 @@ class Costs:
     @cached_property
     def boundaries(self) -> tuple[list[Described], Ints]:
         """A block for each kind of boundary, and each layout's row in them."""
-        names = columns_read(lambda x: boundaries(self.workload, x))
+        names = _read_by_boundaries(self.workload)
         rows, row = self.layouts.distinct(*names, "world_size")
         x = self.layouts.take(rows)
         return [Described(block, x.world_size) for block in boundaries(self.workload, x)], row
@@ -129,7 +139,7 @@ class Costs:
     def step_end(self) -> tuple[list[Described], Ints]:
         """A block for each part of STEP_END, over (columns, rows) flattened, and each layout's row."""
         workload, model, index = self.workload, self.workload.model, self.stages.index
-        names = columns_read(lambda x: step_end(workload, x, 1, 1, 1))
+        names = _read_by_step_end(workload)
         rows, row = self.layouts.distinct(*names, "vpp", *SPLIT, "encoder_pp", "encoder_tp", "encoder_dp")
         shares = (model.tied_embeddings or model.mtp_layers > 0) and self.trains_embedding
         shared = (self.has_embedding != self.has_loss) * shares * self.embedding_parameters

@@ -1,8 +1,8 @@
 """The time and the memory of one layer of each kind, for one micro-batch."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, reduce
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,9 +10,30 @@ from raysearch.cost.terms import LOSS, TERMS
 from raysearch.cost.timing import Described, Timing
 from raysearch.job.layouts import Floats, Ints, Layouts
 from raysearch.job.submodels import submodels
-from raysearch.workload.description import Description
+from raysearch.workload.description import Description, Sublayer
 from raysearch.workload.footprint import Footprint, footprint
 from raysearch.workload.layers.vocabulary import Loss
+
+
+class _Known:
+    """A table over one sublayer's layouts that grows. A search asks about the same ones again and again."""
+
+    def __init__(self) -> None:
+        self._places, self._table = dict[bytes, int](), np.zeros(0)
+
+    def missing(self, keys: Sequence[bytes]) -> list[int]:
+        return [row for row, key in enumerate(keys) if key not in self._places]
+
+    def add(self, keys: Sequence[bytes], table: Floats) -> None:
+        first = self._table.shape[-1]
+        self._places |= {key: place for place, key in enumerate(keys, first)}
+        self._table = np.concatenate([self._table, table], -1) if first else table
+
+    def __getitem__(self, keys: Sequence[bytes]) -> Floats:
+        return self._table.take([self._places[key] for key in keys], -1)
+
+
+_KNOWN = WeakKeyDictionary[Timing, dict[tuple[str, Sublayer, int], _Known]]()
 
 
 class LayerCosts:
@@ -20,10 +41,6 @@ class LayerCosts:
 
     Each sublayer is described and timed once for each combination of the few dimensions that it reads.
     """
-
-    _like: "LayerCosts | None"
-    _changed: Sequence[int]
-    """The sublayers that differ from those of `_like`."""
 
     def __init__(
         self,
@@ -39,29 +56,61 @@ class LayerCosts:
         self.layouts = x.take(rows)
         x = self.layouts.with_(devices=self.layouts.world_size)
         views = {submodel: submodel.layouts(x) for submodel in submodels(description.workload)}
-        self.sublayers, self._rows, self._variants = list[Described](), list[Ints](), list[int]()
-        self._own, self._like, self._changed = list[Layouts](), None, range(len(description.sublayers))
+        self._own, self._rows, self._variants = list[Layouts](), list[Ints](), list[int]()
+        self._described = dict[tuple[int, int], Described]()
         for sublayer in description.sublayers:
-            rows, row = views[sublayer.submodel].distinct(*sublayer.dimensions, "devices")
-            own = views[sublayer.submodel].take(rows)
+            view, names = views[sublayer.submodel], (*sublayer.dimensions, "devices")
+            rows, row = view.distinct(*names)
+            own = Layouts(len(view), {name: view.columns[name] for name in names if name in view.columns})
+            own = own.take(rows)
             for name, values in (least_over or {}).items():
                 own = own.times(**{name: values}) if name in sublayer.dimensions else own
-            self.sublayers.append(Described(sublayer.block(own), own.column("devices")))
             self._own.append(own)
             self._rows.append(row)
             self._variants.append(len(own) // len(rows))
 
     def capped(self, name: str, most: int) -> "LayerCosts":
-        """With the same rows, and at most this value of a dimension."""
-        other, sublayers = copy.copy(self), self._description.sublayers
-        for cached in ("footprints", "_sublayer_footprints", "_sublayer_seconds"):
-            vars(other).pop(cached, None)
-        other._like, other.sublayers = self, list(self.sublayers)
-        other._changed = [n for n, sublayer in enumerate(sublayers) if name in sublayer.dimensions]
-        for n in other._changed:
-            own = self._own[n].with_(**{name: np.minimum(self._own[n].column(name), most)})
-            other.sublayers[n] = Described(sublayers[n].block(own), own.column("devices"))
+        """Of the same layouts, with at most this value of a dimension."""
+        x = self.layouts.with_(**{name: np.minimum(self.layouts.column(name), most)})
+        other = LayerCosts(self._timing, self._description, x, self._devices_per_node)
+        other.row = other.row[self.row]
         return other
+
+    @property
+    def sublayers(self) -> list[Described]:
+        return [self._describe(n, range(len(own))) for n, own in enumerate(self._own)]
+
+    def _describe(self, sublayer: int, rows: Sequence[int]) -> Described:
+        # Memory and time mostly lack the same rows.
+        if (key := (sublayer, hash(tuple(rows)))) not in self._described:
+            own = self._own[sublayer].take(rows)
+            block = self._description.sublayers[sublayer].block(own)
+            self._described[key] = Described(block, own.column("devices"))
+        return self._described[key]
+
+    @cached_property
+    def _keys(self) -> list[list[bytes]]:
+        """Of each sublayer's rows."""
+        found = []
+        for sublayer, own in zip(self._description.sublayers, self._own, strict=True):
+            table = np.column_stack([own.column(name) for name in (*sublayer.dimensions, "devices")])
+            found.append(table.astype(float).view(f"V{8 * table.shape[1]}").ravel().tolist())
+        return found
+
+    def _tables(
+        self, name: str, work_out: Callable[[dict[int, Described]], Sequence[Floats]]
+    ) -> list[Floats]:
+        """For each sublayer, with its rows as the last axis."""
+        remembered = _KNOWN.setdefault(self._timing, {})
+        known = [
+            remembered.setdefault((name, sublayer, self._devices_per_node), _Known())
+            for sublayer in self._description.sublayers
+        ]
+        missing = {n: rows for n, each in enumerate(known) if (rows := each.missing(self._keys[n]))}
+        tables = work_out({n: self._describe(n, rows) for n, rows in missing.items()})
+        for (n, rows), table in zip(missing.items(), tables, strict=True):
+            known[n].add([self._keys[n][row] for row in rows], table)
+        return [each[keys] for each, keys in zip(known, self._keys, strict=True)]
 
     def _by_row(self, sublayer: int, table: Floats) -> Floats:
         variants = self._variants[sublayer]
@@ -69,37 +118,37 @@ class LayerCosts:
         return least.take(self._rows[sublayer], -1)
 
     @cached_property
-    def _sublayer_footprints(self) -> dict[int, Footprint]:
-        found = dict(self._like._sublayer_footprints) if self._like else {}
-        for n in self._changed:
-            block, devices = self.sublayers[n]
-            table = np.array(np.broadcast_arrays(*footprint(block), devices)[:-1], float)
-            found[n] = Footprint._make(self._by_row(n, table))
-        return found
-
-    @cached_property
     def footprints(self) -> Footprint:
         """Each field has shape (kinds of layer, rows)."""
-        own = self._sublayer_footprints
+
+        def work_out(blocks: dict[int, Described]) -> list[Floats]:
+            return [
+                np.array(np.broadcast_arrays(*footprint(b), rows)[:-1], float) for b, rows in blocks.values()
+            ]
+
+        own = [
+            Footprint._make(self._by_row(*each)) for each in enumerate(self._tables("footprint", work_out))
+        ]
         layers = [
             reduce(Footprint.then, (own[n] for n in kind.sublayers)) for kind in self._description.kinds
         ]
         return Footprint._make(map(np.array, zip(*layers, strict=True)))
 
     @cached_property
-    def _sublayer_seconds(self) -> dict[int, Floats]:
-        found = dict(self._like._sublayer_seconds) if self._like else {}
-        tables = self._timing.of([self.sublayers[n] for n in self._changed], self._devices_per_node)
-        has_mtp = self._description.workload.model.mtp_layers
-        for n, table in zip(self._changed, tables, strict=True):
-            if isinstance(self._description.sublayers[n].describe, Loss) and not has_mtp:
-                table[:, LOSS], table[:, :LOSS] = table[:, :LOSS].sum(1), 0
-            found[n] = table
-        return found
+    def _sublayer_seconds(self) -> list[Floats]:
+        def work_out(blocks: dict[int, Described]) -> list[Floats]:
+            tables = self._timing.of(list(blocks.values()), self._devices_per_node)
+            has_mtp = self._description.workload.model.mtp_layers
+            for n, table in zip(blocks, tables, strict=True):
+                if isinstance(self._description.sublayers[n].describe, Loss) and not has_mtp:
+                    table[:, LOSS], table[:, :LOSS] = table[:, :LOSS].sum(1), 0
+            return tables
+
+        return self._tables("seconds", work_out)
 
     def weighted_seconds(self, weights: Floats) -> Floats:
         """Sums of the terms, shape (kinds of layer, passes, sums, rows). `weights` is (sums, terms)."""
-        own = [self._by_row(n, weights @ table) for n, table in self._sublayer_seconds.items()]
+        own = [self._by_row(n, weights @ table) for n, table in enumerate(self._sublayer_seconds)]
         return np.array([sum(own[n] for n in kind.sublayers) for kind in self._description.kinds])
 
     def seconds(self, calls: Floats) -> Floats:

@@ -139,7 +139,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     unspared: Num = 0
     for others, exempt in zip(c.exempt_layers, c.stages.contents.exempt, strict=True):
         more, more_routed = (
-            (getattr(others.footprints, name) - getattr(c.layers.footprints, name)).take(others.row, 1)
+            getattr(others.footprints, name).take(others.row, 1) - getattr(sizes, name)
             for name in ("saved_bytes", "routed_bytes")
         )
         in_layers = in_layers + sum((exempt[k] - redone[k]) * more[k] for k in body)

@@ -16,6 +16,12 @@ ROWS_FOR_FREE = 2_000
 Test = Callable[[Layouts], Mask]
 
 
+def largest_chunk(model: Model, x: Layouts) -> Ints:
+    """In layers of the language model."""
+    sizes = stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x)
+    return np.asarray(np.max(sizes, 0))
+
+
 def with_fewest(
     model: Model, x: Layouts, names: Sequence[str], which: Ints, fits: Test, is_legal: Test | None = None
 ) -> Layouts:
@@ -25,7 +31,7 @@ def with_fewest(
     """
     if not which.any():
         return x
-    most = np.max(stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x), 0)
+    most = largest_chunk(model, x)
     if RECOMPUTED not in names:
         recomputed = np.where(x.recompute_num_layers > 0, x.recompute_num_layers, most) * (
             x.recompute == FULL

@@ -13,7 +13,7 @@ import numpy as np
 from raysearch.cost.estimator import Estimator
 from raysearch.job.dimension import keeps_to
 from raysearch.job.layouts import FULL, Ints, Layouts, Mask, Num
-from raysearch.search.layer_counts import RECOMPUTED, ROWS_FOR_FREE, with_fewest
+from raysearch.search.layer_counts import RECOMPUTED, ROWS_FOR_FREE, largest_chunk, with_fewest
 from raysearch.space.legal import Space
 from raysearch.workload.features import LAYER_COUNTS
 
@@ -36,20 +36,24 @@ class Savers:
         self._may_fit = partial(self._fits, without_temporaries=True)
         self._example = Layouts(0)
 
-    def sorted_out(self, x: Layouts) -> tuple[Layouts, Layouts]:
-        """Those that need no choice of savers, and the open ones, once for each `branch` that may fit.
+    def sorted_out(self, x: Layouts, may_save: Num = True) -> tuple[Layouts, Layouts]:
+        """Their ways to fit without savers, and those for which savers may do better, if they `may_save`.
 
-        An open one comes with no more savers or recomputed layers than any of its ways has.
+        The latter are open: each comes once for each `branch` of the sets, with no more savers or recomputed
+        layers than any of its ways has.
         """
-        x = x.take(self._legal_sets(x).any(1))
-        if len(self._sets) == 1 and not self._counted(self._with_extreme(x, np.max)).any():
-            return self.with_least_recompute(self._with_extreme(x, np.max)), x.take(slice(0))
-        x = x.take(self._may_fit(self._with_extreme(x, np.max)))
-        plain = self._with_extreme(x, np.min)
-        plain = with_fewest(self._workload.model, plain, [RECOMPUTED], self._may_recompute_fewer(x), _any)
-        is_done = self._legal_sets(x)[:, 0] & ~self._counted(plain).any(0) & self._has_legal_counts(plain)
-        is_done[is_done] = self._fits(plain.take(is_done))
-        return plain.take(is_done), self._branches(x.take(~is_done))
+        x = x.with_(place=np.arange(len(x)))
+        legal, first = self._legal_sets(x), self._sets.take([0]).columns
+        plain = self.with_least_recompute(x.take(legal[:, 0]).with_(**{n: c[0] for n, c in first.items()}))
+        is_open = may_save & (legal[:, 1:].any(1) | legal[:, 0] & self._counted(plain).any())
+        whole_layers = np.where(
+            plain.recompute_num_layers, plain.recompute_num_layers, largest_chunk(self._workload.model, plain)
+        )
+        is_cheapest = ((whole_layers == 1) | (self._may_recompute_fewer(plain) == 0)) & ~self._counted(
+            plain
+        ).any(0)
+        is_open[plain.column("place")[is_cheapest]] = False
+        return plain.without("place"), self._branches(x.take(is_open).without("place"))
 
     def ways_to_fit(self, x: Layouts) -> Layouts:
         """Of open layouts. Whole layers cost the most, so their count is cut first. Each other count then
@@ -96,7 +100,7 @@ class Savers:
         x = x.times(branch=np.unique(self._branch_of_set))
         x = x.take(self._legal_sets(x).any(1))
         lean = self._with_extreme(x, np.max)
-        lean = lean.take(self._may_fit(lean)) if self._branch_of_set.max() > 1 else lean
+        lean = lean.take(self._may_fit(lean))
         least = self._with_extreme(lean, np.min)
         # Each count is at least what it would be with all the others at their most.
         model, is_whole = self._workload.model, lean.recompute == FULL
@@ -159,10 +163,6 @@ class Savers:
         if x.may_have("branch"):
             legal &= x.column("branch")[rows, None] == self._branch_of_set
         return legal, row
-
-
-def _any(x: Layouts) -> Mask:
-    return np.ones(len(x), bool)
 
 
 def cheapest_fits(estimator: Estimator, space: Space, x: Layouts) -> Layouts:

@@ -30,11 +30,13 @@ from raysearch.workload.description import describe
 _UNEVEN_PENALTY = 1.001
 # A vision-language pipeline with more splits than this gets them from `stage_balancing`.
 _MOST_LISTED_SPLITS = 300
-_FIRST_ROWS, _LEAST_BATCH, _SIMULATED_AT_ONCE, _COMPARED_AT_ONCE = 500, 2_000, 16, 4_000_000
+_FIRST_ROWS, _LEAST_BATCH, _SIMULATED_AT_ONCE, _COMPARED_AT_ONCE = 500, 2_000, 100, 4_000_000
 # How many listed splits cost as much as balancing one layout.
 _BALANCING_COST = 50
 # A slower variant with the same passes is listed if it needs under this part of the memory.
 _WORTHWHILE_MEMORY = 0.9
+# Savers cost most of a search's time, and nobody wants them for a layout that is this much slower anyway.
+_NEAR_THE_FASTEST = 1.1
 
 
 def family(layout: Layout) -> Layout:
@@ -61,11 +63,12 @@ def shortlist(
 ) -> Layouts:
     """Up to `count` layouts, the fastest first, and none of the families of `without`.
 
-    `fold` leaves out each variant of a faster layout that saves little or no memory, or needs savers to fit.
+    `fold` leaves out each variant of a faster layout that saves little or no memory. It has a layout that
+    needs savers only if that is near the fastest, and the fastest with its degrees.
     """
     pruner, found = Pruner(estimator, space), _Found(estimator, space, count, without, fold)
     floors_s = [pruner.floor_s(rows) for rows in pruner.groups]
-    waiting, last_s = list[Layouts](), 0.0
+    waiting, last_s, added_to_s = list[Layouts](), 0.0, 0.0
     for step_s in _ceilings(np.concatenate([[], *floors_s])):
         # The bar can rise again, when a newcomer folds several layouts away.
         while last_s < (ceiling_s := min(step_s, found.bar_s)):
@@ -76,8 +79,8 @@ def shortlist(
             last_s = ceiling_s
             work = sum(len(x) + _BALANCING_COST * x.column("to_balance").sum() for x in waiting)
             if waiting and (work >= _LEAST_BATCH or ceiling_s == found.bar_s):
-                found.add(Layouts.joined(waiting))
-                waiting = []
+                found.add(Layouts.joined(waiting), added_to_s)
+                waiting, added_to_s = [], ceiling_s
         if found.bar_s <= last_s:
             break
     return found.best()
@@ -162,12 +165,19 @@ class _Found:
     def best(self) -> Layouts:
         return _plain(self._layouts.take(self._listed))
 
-    def add(self, x: Layouts) -> None:
+    def add(self, x: Layouts, least_s: float) -> None:
+        """None of them is as fast as `least_s`."""
         x = x.take(self._space.allows_split(x))
         open_split = x.column("to_balance") > 0
-        done, needs_savers = self._savers.sorted_out(x.take(~open_split))
-        listed = balanced(self._estimator, self._job, self._savers, x.take(open_split))
-        self._queue(Layouts.joined([done, needs_savers.with_(needs_savers=1, is_open=1), listed]))
+        listed = x.take(~open_split)
+        may_save = self._savers_rival_s(listed) > least_s
+        done, needs_savers = self._savers.sorted_out(listed, may_save)
+        unlisted = balanced(self._estimator, self._job, self._savers, x.take(open_split))
+        # A folded list may drop a family's best way to fit, and then has its way without savers.
+        needs_savers = needs_savers.with_(
+            needs_savers=1, is_open=1, family=needs_savers.column("family") + self._fold * self._space.count
+        )
+        self._queue(Layouts.joined([done, needs_savers, unlisted]))
         size = max(_SIMULATED_AT_ONCE, 2 * self._count)
         while len(x := self._most_promising(size)):
             time_s, is_open = self._time_s_of(x, "simulated"), x.column("is_open") > 0
@@ -198,12 +208,13 @@ class _Found:
 
     def _rival_s(self, x: Layouts) -> Floats:
         """The time beyond which each is of no use, however few layouts there are."""
-        rival_s = self._best_s(x, "family")
-        if self._fold:
-            rival_s = np.where(
-                x.column("needs_savers"), np.minimum(rival_s, self._best_s(x, *DEGREES)), rival_s
-            )
-        return rival_s
+        with_savers_s = np.where(x.column("needs_savers"), self._savers_rival_s(x), np.inf)
+        return np.asarray(np.minimum(self._best_s(x, "family"), with_savers_s))
+
+    def _savers_rival_s(self, x: Layouts) -> Floats:
+        if not self._fold:
+            return np.full(len(x), np.inf)
+        return np.minimum(self._best_s(x, *DEGREES), _NEAR_THE_FASTEST * self._time_s.min(initial=np.inf))
 
     def _best_s(self, x: Layouts, *names: str) -> Floats:
         """For each, the best time so far among the layouts that agree with it in these."""
@@ -228,7 +239,8 @@ class _Found:
         if self._fold:
             self._peak_bytes = np.hstack([self._peak_bytes, estimator.peak_ranges(workload, new)])[:, order]
             is_first = np.isin(np.arange(len(order)), [rows[0] for rows in self._layouts.groups(*DEGREES)])
-            shown = is_first | (self._layouts.column("needs_savers") == 0)
+            is_near = self._time_s <= _NEAR_THE_FASTEST * self._time_s.min(initial=np.inf)
+            shown = (is_first & is_near) | (self._layouts.column("needs_savers") == 0)
             shown[shown] = ~folded(self._layouts.take(shown), self._peak_bytes[:, shown])
         self._listed = np.flatnonzero(shown)[: self._count]
 
