@@ -61,7 +61,9 @@ class Estimator:
 
     def _fit_runs(self, measurements: Sequence[Measurement]) -> None:
         groups = [(group, self._group_costs(group)) for group in group_runs(measurements)]
-        self.memory = MemoryRegressor().fit(*memory_rows(groups, self.hardware))
+        self.memory = MemoryRegressor(spread=self.hardware.memory_spread).fit(
+            *memory_rows(groups, self.hardware)
+        )
         self.step_time = self._step_time_prior()
         timed = [(group, costs) for group, costs in groups if np.isfinite(group.step_time_s).any()]
         # What is critical depends on the corrections, so a second round starts from the first's.
@@ -88,7 +90,7 @@ class Estimator:
     def _step_time_prior(self, slowdown: float = 1) -> StepTimeRegressor:
         """A slowdown that the runs share may lie in all terms. Blaming one promises a false gain."""
         return StepTimeRegressor(
-            prior_covariance(self.probed) + np.log(slowdown) ** 2,
+            prior_covariance(self.probed, self.hardware.time_spread) + np.log(slowdown) ** 2,
             host_column=HOST,
             sharpness=sharpness(self.hardware),
             noise=max(self.hardware.run_noise, 0.02),
@@ -193,6 +195,13 @@ class Estimator:
         batches = self.in_batches(workload, layouts)
         fitted_s = [self.step_time.predict(self.features(self.path(c), how)) for c in batches]
         return np.asarray(np.concatenate([[], *fitted_s]) * self.own_runs(workload).time_factors(layouts))
+
+    def busiest_stage_s(self, workload: Workload, layouts: Layouts) -> Floats:
+        """A quick lower bound on each step time."""
+        batches = self.in_batches(workload, layouts)
+        busy_s = np.concatenate([[], *(c.micro_batches * self.path(c).stage_s.max(0) for c in batches)])
+        correction = self.step_time.correction(coordinates(workload, layouts).T)
+        return np.asarray(busy_s * correction * self.own_runs(workload).time_factors(layouts))
 
     def peak_high_bytes(self, workload: Workload, layouts: Layouts) -> Floats:
         """The upper bound of each layout's memory, without working out its time."""

@@ -67,11 +67,10 @@ def seconds_by_uses(estimator: Estimator, workload: Workload, layout: Layout) ->
         ("dp communication",): corrected[link_terms("dp")].sum(),
         ("slowdown from overlap",): (steady - recompute + end)[CONTENTION],
         ("bubble",): device_s * scale - steady[:HOST].sum() - end[CONTENTION],
-        ("optimizer",): end[OPTIMIZER],
+        ("optimizer",): end[OPTIMIZER] + end[OPTIMIZER_SWAP],
         ("host",): host_s + end[STEP_HOST],
+        ("swap",): (steady - recompute)[SWAP],
     }
-    if swap_s := (steady - recompute)[SWAP] + end[OPTIMIZER_SWAP]:
-        seconds["swap",] = swap_s
     # Runs of the job itself say how long it takes, and not why.
     as_run = estimator.estimates(costs)[0].step_time_s / corrected.sum()
     return {name: max(float(value * as_run), 0) for name, value in seconds.items()}

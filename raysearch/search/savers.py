@@ -36,27 +36,28 @@ class Savers:
         self._may_fit = partial(self._fits, without_temporaries=True)
         self._example = Layouts(0)
 
-    def sorted_out(self, x: Layouts, may_save: Num = True) -> tuple[Layouts, Layouts]:
-        """Their ways to fit without savers, and those for which savers may do better, if they `may_save`.
+    def without_savers(self, x: Layouts) -> tuple[Layouts, Layouts]:
+        """Each one's way to fit with the smallest set, if it has one, and those for which savers may do better.
 
-        The latter are open: each comes once for each `branch` of the sets, with no more savers or recomputed
-        layers than any of its ways has.
+        The latter come with the least recompute that their mode allows.
         """
-        x = x.with_(place=np.arange(len(x)))
-        legal, first = self._legal_sets(x), self._sets.take([0]).columns
-        plain = self.with_least_recompute(x.take(legal[:, 0]).with_(**{n: c[0] for n, c in first.items()}))
-        is_open = may_save & (legal[:, 1:].any(1) | legal[:, 0] & self._counted(plain).any())
-        whole_layers = np.where(
-            plain.recompute_num_layers, plain.recompute_num_layers, largest_chunk(self._workload.model, plain)
+        model, x = self._workload.model, x.with_(place=np.arange(len(x)))
+        legal, smallest = (
+            self._legal_sets(x),
+            {name: column[0] for name, column in self._sets.columns.items()},
         )
-        is_cheapest = ((whole_layers == 1) | (self._may_recompute_fewer(plain) == 0)) & ~self._counted(
-            plain
-        ).any(0)
+        plain = self.with_least_recompute(x.take(legal[:, 0]).with_(**smallest))
+        is_counted = self._counted(plain).any(0)
+        is_open = legal[:, 1:].any(1) | is_counted.any()
+        whole = np.where(plain.recompute_num_layers, plain.recompute_num_layers, largest_chunk(model, plain))
+        is_cheapest = ((whole == 1) | (self._may_recompute_fewer(plain) == 0)) & ~is_counted
         is_open[plain.column("place")[is_cheapest]] = False
-        return plain.without("place"), self._branches(x.take(is_open).without("place"))
+        x = x.take(is_open).without("place")
+        fewest = np.where(self._may_recompute_fewer(x), 1, x.recompute_num_layers)
+        return plain.without("place"), x.with_(recompute_num_layers=fewest)
 
     def ways_to_fit(self, x: Layouts) -> Layouts:
-        """Of open layouts. Whole layers cost the most, so their count is cut first. Each other count then
+        """Of `branches`. Whole layers cost the most, so their count is cut first. Each other count then
         has its turn to be the next."""
         names = [each.name for each in self._counts]
         x = x.with_(**{name: 0 for name in (RECOMPUTED, *names) if name not in self._job.fix})
@@ -93,9 +94,11 @@ class Savers:
         on_host = np.concatenate([[], *map(estimator.host_bytes, estimator.in_batches(self._workload, x))])
         return x.take(self._has_legal_counts(x) & (on_host <= estimator.swappable_bytes))
 
-    def _branches(self, x: Layouts) -> Layouts:
+    def branches(self, x: Layouts) -> Layouts:
+        """Each once for each `branch` that may fit, with no more savers or recompute than any of its ways."""
         if not len(x):
             return x
+        x = x if RECOMPUTED in self._job.fix else x.with_(recompute_num_layers=0)
         self._example = self._example or x.take([0])
         x = x.times(branch=np.unique(self._branch_of_set))
         x = x.take(self._legal_sets(x).any(1))
@@ -168,8 +171,8 @@ class Savers:
 def cheapest_fits(estimator: Estimator, space: Space, x: Layouts) -> Layouts:
     """Each layout that can fit, in their order, with the savers and recomputed layers that cost it least."""
     savers = Savers(estimator, space)
-    done, still_open = savers.sorted_out(x.with_(origin=np.arange(len(x))))
-    x = Layouts.joined([done, savers.ways_to_fit(still_open)])
+    done, still_open = savers.without_savers(x.with_(origin=np.arange(len(x))))
+    x = Layouts.joined([done, savers.ways_to_fit(savers.branches(still_open))])
     origin = x.column("origin")
     order = np.lexsort((estimator.step_times_s(space.job.workload, x, "simulated"), origin))
     return x.take(order[np.unique(origin[order], return_index=True)[1]]).without("origin")

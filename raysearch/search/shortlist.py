@@ -31,6 +31,7 @@ _UNEVEN_PENALTY = 1.001
 # A vision-language pipeline with more splits than this gets them from `stage_balancing`.
 _MOST_LISTED_SPLITS = 300
 _FIRST_ROWS, _LEAST_BATCH, _SIMULATED_AT_ONCE, _COMPARED_AT_ONCE = 500, 2_000, 100, 4_000_000
+_MOST_UNTRIED = 50_000
 # How many listed splits cost as much as balancing one layout.
 _BALANCING_COST = 50
 # A slower variant with the same passes is listed if it needs under this part of the memory.
@@ -81,6 +82,8 @@ def shortlist(
             if waiting and (work >= _LEAST_BATCH or ceiling_s == found.bar_s):
                 found.add(Layouts.joined(waiting), added_to_s)
                 waiting, added_to_s = [], ceiling_s
+            if found.bar_s <= last_s or ceiling_s == np.inf or found.untried > _MOST_UNTRIED:
+                found.try_savers()
         if found.bar_s <= last_s:
             break
     return found.best()
@@ -155,7 +158,7 @@ class _Found:
         self._without = set(map(family, without))
         self._layouts, self._time_s, self._peak_bytes = Layouts(0), np.zeros(0), np.zeros((2, 0))
         self._listed = np.zeros(0, np.int64)
-        self._pending, self._bound_s = Layouts(0), np.zeros(0)
+        self._pending, self._bound_s, self._untried = Layouts(0), np.zeros(0), list[Layouts]()
 
     @property
     def bar_s(self) -> float:
@@ -169,15 +172,29 @@ class _Found:
         """None of them is as fast as `least_s`."""
         x = x.take(self._space.allows_split(x))
         open_split = x.column("to_balance") > 0
-        listed = x.take(~open_split)
-        may_save = self._savers_rival_s(listed) > least_s
-        done, needs_savers = self._savers.sorted_out(listed, may_save)
-        unlisted = balanced(self._estimator, self._job, self._savers, x.take(open_split))
-        # A folded list may drop a family's best way to fit, and then has its way without savers.
-        needs_savers = needs_savers.with_(
-            needs_savers=1, is_open=1, family=needs_savers.column("family") + self._fold * self._space.count
-        )
-        self._queue(Layouts.joined([done, needs_savers, unlisted]))
+        plain, x, unlisted = *self._savers.without_savers(x.take(~open_split)), x.take(open_split)
+        self._queue(Layouts.joined([plain, balanced(self._estimator, self._job, self._savers, unlisted)]))
+        self._work_off()
+        self._untried.append(x.take(self._savers_rival_s(x) > least_s))
+
+    @property
+    def untried(self) -> int:
+        """How many layouts wait for `try_savers`. The later that comes, the more of them rivals rule out."""
+        return sum(map(len, self._untried))
+
+    def try_savers(self) -> None:
+        if not self.untried:
+            return
+        x, self._untried = Layouts.joined(self._untried), []
+        if self._fold:
+            x = x.take(self._savers_rival_s(x) >= self._estimator.busiest_stage_s(self._job.workload, x))
+            # The list may drop a family's best way to fit, and then has its way without savers.
+            x = x.with_(family=x.column("family") + self._space.count)
+        if len(x := self._savers.branches(x)):
+            self._queue(x.with_(needs_savers=1, is_open=1))
+            self._work_off()
+
+    def _work_off(self) -> None:
         size = max(_SIMULATED_AT_ONCE, 2 * self._count)
         while len(x := self._most_promising(size)):
             time_s, is_open = self._time_s_of(x, "simulated"), x.column("is_open") > 0
