@@ -48,8 +48,8 @@ class Feature(Dimension):
 class Saver(Feature):
     """It trades time for memory. Each layout gets those that make it fit at the least cost.
 
-    The search relies on two things, for any values of the other savers and whether or not they are legal
-    together: a higher value never makes a step shorter, and never leaves more saved on the device.
+    The search relies on two things. A higher value never makes a legal layout's step shorter. And it never
+    leaves more saved on the device, even beside savers that it is not legal with.
     """
 
     searched = needs_fused_kernels = True

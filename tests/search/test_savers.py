@@ -14,6 +14,7 @@ from raysearch.search.shortlist import family, shortlist
 from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.legal import Space
 from raysearch.space.limits import within_limits
+from raysearch.workload.description import parameter_count
 from raysearch.workload.features import LAYER_COUNTS, SAVERS
 from tests.models import DEEPSEEK, FUSED, LLAMA_8B, job, workload
 from tests.search.test_shortlist import EXPERTS, SIZES, everything, in_small_steps  # noqa: F401
@@ -76,7 +77,7 @@ def test_each_layout_gets_the_cheapest_way_to_fit_that_brute_force_finds(seed, i
 @pytest.mark.parametrize("seed", range(6))
 def test_a_saver_never_shortens_a_step_or_leaves_more_on_the_device(seed):
     own, generator = drawn(seed), np.random.default_rng(seed)
-    estimator, x = Estimator(own.hardware, "bf16"), Space(own).layouts(60)
+    estimator, x = Estimator(own.hardware, "bf16"), Space(own).layouts(200)
     offered = {each.name: np.array(each.values(own)) for each in SAVERS}
     x = x.with_(**{name: generator.choice(values, len(x)) for name, values in offered.items()})
 
@@ -85,9 +86,10 @@ def test_a_saver_never_shortens_a_step_or_leaves_more_on_the_device(seed):
         peaks = estimator.peak_bounds(costs, without_temporaries=True).max(0)
         return estimator.step_times_s(own.workload, x, "simulated"), peaks
 
-    time_s, _ = time_and_memory(x)
     _, least_bytes = time_and_memory(x.with_(**{name: values.max() for name, values in offered.items()}))
     assert (least_bytes <= estimator.peak_high_bytes(own.workload, x)).all()
+    x = x.take(keeps_to(Space(own).late_rules, own.workload, x))
+    time_s, _ = time_and_memory(x)
     for name in (name for name, values in offered.items() if values.any()):
         assert (time_and_memory(x.with_(**{name: 0}))[0] <= time_s * (1 + 1e-9)).all(), name
 
@@ -112,3 +114,30 @@ def test_a_count_covers_that_many_of_each_chunks_layers_after_those_recomputed_w
     layer_gib = 2 * 4096 * SIZES["ffn_hidden_size"] * 2 / GIB
     for whole, count, layers in [(0, 0, 8), (0, 3, 3), (2, 3, 3), (2, 0, 6), (6, 5, 2)]:
         assert saved_gib(whole, count) == pytest.approx(layers * layer_gib)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_folded_list_has_the_same_winner_and_savers_only_near_it(seed):
+    own = drawn(seed)
+    estimator, space = Estimator(own.hardware, "bf16"), Space(own)
+    listed = shortlist(estimator, space, 10, fold=True)
+    times_s = estimator.step_times_s(own.workload, listed, "simulated")
+    assert listed[0] == shortlist(estimator, space, 1)[0]
+    saving = [time_s for x, time_s in zip(listed, times_s, strict=True) if family(x).features != x.features]
+    assert saving and max(saving) <= 1.1 * times_s[0]
+
+
+def test_what_is_swapped_out_has_to_fit_the_host():
+    own = drawn(0)
+    swapped = Layout(dp=4, zero_stage=1, features=("swap-optimizer",))
+    roomy = own.hardware.replace(memory_gib=60)
+    estimate = Estimator(roomy, "bf16").estimate(own.workload, swapped)
+    # The four ranks' shards are the whole state: an fp32 weight and two moments.
+    assert estimate.host_memory_gib == pytest.approx(12 * parameter_count(own.workload.model) / GIB)
+    assert estimate.verdict == "fits"
+    cramped = Estimator(roomy.replace(host_memory_gib=estimate.host_memory_gib), "bf16")
+    assert cramped.estimate(own.workload, swapped).verdict == "unknown"
+    assert list(cramped.fits(own.workload, Layouts.of([swapped, swapped.replace(features=())]))) == [
+        False,
+        True,
+    ]

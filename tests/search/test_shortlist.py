@@ -14,9 +14,11 @@ from raysearch.job.stages import splits
 from raysearch.journal.records import Measurement, RecordedRun, TrainingProbe
 from raysearch.search import shortlist as search
 from raysearch.search.shortlist import family, shortlist
+from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.legal import Space
 from tests.models import DEEPSEEK, FUSED, GPT, LLAMA_8B, QWEN_VL, SETUP, job, large_job, workload
 
+NO_SAVERS = dict.fromkeys(CHOSEN_TO_FIT, (0,))
 SIZES = {"hidden_size": 2048, "num_attention_heads": 16, "ffn_hidden_size": 8192, "vocab_size": 64000}
 EXPERTS = {"count": 8, "topk": 2, "ffn_hidden_size": 2048, "leading_dense_layers": 2}
 VISION = QWEN_VL.vision.replace(hidden_size=1024, ffn_hidden_size=4096, images={"tokens_per_tile": 512})
@@ -60,7 +62,7 @@ def drawn(seed):
         work,
         devices,
         draw.choice(["a100", "ascend-910b", "h100", "cpu"]),
-        fix={"cp": (1, 2)[: 2 - bool(model.vision)]},
+        fix={"cp": (1, 2)[: 2 - bool(model.vision)]} | NO_SAVERS,
     )
     x, prior = Space(own).layouts(), Estimator(own.hardware, "bf16")
     needed_gib = np.quantile(prior.peak_high_bytes(work, x), draw.uniform(0.02, 0.5)) * 1.05 / GIB
@@ -156,9 +158,9 @@ def test_qwen3_30b_in_32_gib_gets_the_few_recomputed_layers_that_make_a_faster_l
     }
     model = LLAMA_8B.replace(**sizes, qk_norm=True, experts={"count": 128, "topk": 8, "ffn_hidden_size": 768})
     own = large_job(model, devices=32, global_batch_size=128).replace(
-        hardware=PRESETS["a100"].replace(memory_gib=32)
+        hardware=PRESETS["a100"].replace(memory_gib=32), fix=NO_SAVERS
     )
     narrow = own.replace(
-        fix={"tp": (4,), "pp": (4,), "vpp": (1,), "micro_batch_size": (2,), "recompute": (FULL,)}
+        fix={"tp": (4,), "pp": (4,), "vpp": (1,), "micro_batch_size": (2,), "recompute": (FULL,)} | NO_SAVERS
     )
     assert best_times_s(own, [], 1) == pytest.approx(best_times_s(narrow, [], 1))
