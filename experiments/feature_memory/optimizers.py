@@ -1,4 +1,7 @@
-"""Narrow gradients and state, Muon, and the modules of --recompute-modules that MindSpeed's layers heed."""
+"""Narrow gradients and state, Muon, and the modules of --recompute-modules that MindSpeed's layers heed.
+
+--quant-states is missing, since the null CANN's torch_npu has no FP8.
+"""
 
 from tests.mindspeed import EXPERTS
 
@@ -20,7 +23,6 @@ MODELS = {
     "dense, bf16 gradients": (f"{_DENSE} --grad-reduce-in-bf16 {_UNFUSED}", [_SHARDED, _SPLIT]),
     "dense, O2": (f"{_DENSE} --o2-optimizer --o2-gradient {_UNFUSED}", [_SHARDED, _SPLIT]),
     "dense, quantized gradients": (f"{_DENSE} --quant-grads {_UNFUSED}", [_SHARDED]),
-    "dense, quantized state": (f"{_DENSE} --quant-states fp8", [_SPLIT]),
     "dense, Muon": (f"{_DENSE} --optimizer muon --ckpt-format torch", [_SPLIT]),
     # With this many parameters on its stage, rank 0 is the one that is dealt the embedding.
     "dense, sharded Muon": (

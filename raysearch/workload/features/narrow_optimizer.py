@@ -1,6 +1,6 @@
 """Optimizers that keep less than three fp32 numbers for each parameter. They change the training."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ _AWARE = "use-precision-aware-optimizer"
 _WHOLE_MAIN_WEIGHTS = "whole-main-weights"
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 # A block of values shares two fp32 numbers: its scale, and the inverse of that.
-_QUANTIZED_BYTES = {"fp8": 1 + 8 / 128, "hif8": 1 + 8 / 128, "mxfp8": 1 + 8 / 32, "fp16": 2 + 8 / 128}
+_QUANTIZED_BYTES = {"fp8": 1 + 8 / 128, "hif8": 1 + 8 / 128, "mxfp8": 1 + 8 / 32}
+# The new gradient, two fp32 copies of the sum and its fp16 form; and what the kernels that make them move.
+_REQUANTIZING_BYTES, _REQUANTIZING_MOVED_BYTES = 12, 48
 
 
 def scale_state(b: Builder, name: str, factor: Num) -> None:
@@ -50,7 +52,7 @@ def _convert(b: Builder, bytes_each: float) -> None:
         b.operator("stream", (bytes_each * adam.shape[0],), Calls(forward=1))
 
 
-def _one_of(args: Arguments, flag: str, words: Any, default: str) -> str:
+def _one_of(args: Arguments, flag: str, words: Collection[str], default: str) -> str:
     if (word := args.text(flag, default)) not in (*words, default):
         raise InputError(f"--{flag} is {word[:40]!r}: should be one of {', '.join(words)}")
     return word
@@ -188,3 +190,14 @@ class QuantGrads(Feature):
     def transform(self, b: Builder, setting: Num) -> None:
         scale_state(b, "main gradients", 0)
         _convert(b, 4 * 4)
+
+    def finish(self, b: Builder, setting: Num) -> None:
+        """Each micro-batch's gradient is added in fp32, and the sum is scaled and narrowed again."""
+        is_grouped = bool(b.npu and b.npu.grouped_matmul)
+        for module in b.block:
+            b.module = module
+            for weight in (each for each in module.parameters if each.trained):
+                at_once = weight.elements * (weight.copies if weight.of_experts and is_grouped else 1)
+                b.temporary(at_once * _REQUANTIZING_BYTES / b.element_bytes + b.hidden)
+                moved = weight.elements * weight.copies * _REQUANTIZING_MOVED_BYTES
+                b.operator("stream", (moved,), Calls(weight_gradient=1))

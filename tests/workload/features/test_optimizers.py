@@ -10,6 +10,7 @@ from raysearch.job import Layout
 from raysearch.job.layouts import Layouts
 from raysearch.space.legal import Space
 from raysearch.space.limits import broken_limits
+from tests import ascend_jobs
 from tests.workload.features.megatron_jobs import DENSE, EXPERTS, FFN, HIDDEN, LAYERS, script
 
 AWARE, MOMENTS = "--use-precision-aware-optimizer", "--exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
@@ -112,3 +113,18 @@ def test_muons_iterations_cost_their_flops_and_are_shared_out_with_the_matrices(
     each_layer = sum(4 * HIDDEN**2 * n + 2 * HIDDEN**3 for n in (*[HIDDEN] * 4, 2 * FFN, FFN))
     assert flops(Layout(dp=8)) == pytest.approx(5 * LAYERS * each_layer)
     assert flops(Layout(dp=8, zero_stage=1)) == pytest.approx(5 * each_layer)
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout", "peak_gib"),
+    [
+        ("--o2-optimizer --o2-gradient --no-gradient-accumulation-fusion", Layout(dp=8, zero_stage=1), 16.74),
+        ("--quant-grads --no-gradient-accumulation-fusion", Layout(dp=8, zero_stage=1), 15.64),
+        ("--optimizer muon", Layout(dp=4, tp=2, sequence_parallel=True), 15.37),
+    ],
+)
+def test_the_peak_is_that_of_torch_npus_allocator(tmp_path, flags, layout, peak_gib):
+    model = f"{ascend_jobs.DENSE} --num-layers 6 --vocab-size 63999 {flags}"
+    assert ascend_jobs.estimate(tmp_path, model, layout).peak_allocated_gib == pytest.approx(
+        peak_gib, rel=0.01
+    )
