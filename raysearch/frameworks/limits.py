@@ -109,6 +109,10 @@ def _of_mindspeed(t: Training) -> Iterator[Limit]:
         because = f"sequence parallelism has to split lengths that are padded to a multiple of {multiple}"
         as_it_is = tuple(_pinned(own, "the script", "tp", "sequence_parallel"))
         yield Limit(quantity="tp_cp", divides=multiple, where=(SP,), unless=as_it_is, because=because)
+    exchanges_shapes = t.args.has("no-pad-to-seq-lengths", "variable-seq-lengths")
+    if t.args.get("stage") == "dpo" and own.pp == 1 and not exchanges_shapes:
+        # A stage sends four sequences for each sample, and the next would expect one.
+        yield _without("pp", "DPO without --no-pad-to-seq-lengths")
     if "minimax" in (t.args.get("spec") or ""):
         yield _without("tp", "the MiniMax layer")
 

@@ -47,9 +47,9 @@ class Dpo(Feature):
             b.module.tensors.append(Tensor("reference weights", 1, b.workload.dtype, "persistent"))
             return
         if b.module.kind == "cross entropy":
-            # Both models' logits are made fp32 and joined, and autograd differentiates through the join.
+            # Copies of the logits in fp32, as the allocator shows them. With tp the log-softmax is unfused.
             wide = b.module.inputs[0].elements * 4 / b.element_bytes
-            b.temporary(wide * np.where(b.tp > 1, 6, 5))
+            b.temporary(wide * np.where(b.tp > 1, 5, 3))
         _padding_mask(b)
 
     def finish(self, b: Builder, setting: Num) -> None:
