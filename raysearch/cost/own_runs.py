@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from raysearch.job import Layout, Workload
-from raysearch.job.layout import DEGREES, PASSES
+from raysearch.job.layout import DEGREES, PASSES, feature_settings
 from raysearch.job.layouts import Floats, Layouts, coded
 
 # How much fuller than a run that fitted a job with other options may be, and how much leaner than one that
 # did not. A table describes its runs only roughly, and to repeat a crash is the worse mistake.
 _MOST_FULLER, _MOST_LEANER = 1.02, 0.85
+# With one of these a run says little of the same layout without it.
+_OTHER_KINDS_OF_JOB = frozenset({"lora", "freeze_all_layers", "dpo", "fsdp"})
 
 
 def job_key(workload: Workload) -> Hashable:
@@ -22,7 +24,8 @@ def job_key(workload: Workload) -> Hashable:
     experts = model.experts and (model.experts.count, model.experts.topk, model.experts.ffn_hidden_size)
     attention = (model.hidden_size, model.num_attention_heads, model.kv_heads)
     batch = (workload.seq_length, workload.global_batch_size, workload.dtype)
-    return model.num_layers, attention, experts or model.ffn_hidden_size, model.vision, batch
+    kind = _OTHER_KINDS_OF_JOB.intersection(feature_settings(workload.stack.features))
+    return model.num_layers, attention, experts or model.ffn_hidden_size, model.vision, batch, kind
 
 
 @dataclass(frozen=True)

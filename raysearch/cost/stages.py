@@ -68,7 +68,7 @@ def chunk_contents(description: Description, x: Layouts, counts: Sequence[LayerC
     # The forward pass pays for the boundary after its chunk, and the backward pass for that before it.
     # The first and the last chunk have only one, and wait at it in both passes.
     cuts = np.stack([np.where(chunk == chunks - 1, start, end), np.where(chunk == 0, end, start)])
-    boundary = np.select([cuts < seam, cuts == seam], [IN_ENCODER, HANDOVER], IN_LANGUAGE)
+    boundary = np.select([cuts < seam, (cuts == seam) & (seam > 0)], [IN_ENCODER, HANDOVER], IN_LANGUAGE)
     kinds = np.arange(3 if model.vision else 1).reshape(-1, 1, 1, 1)
     crossings = (boundary == kinds) * ((chunk < chunks) & (chunks > 1)).astype(float)
     return Contents(layers, recomputed, crossings, exempt)

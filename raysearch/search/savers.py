@@ -37,7 +37,7 @@ class Savers:
         self._example = Layouts(0)
 
     def without_savers(self, x: Layouts) -> tuple[Layouts, Layouts]:
-        """Each one's way to fit with the smallest set, if it has one, and those for which savers may do better.
+        """Each one's way to fit with the smallest set, if any, and those for which savers may do better.
 
         The latter come with the least recompute that their mode allows.
         """
