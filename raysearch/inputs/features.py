@@ -53,7 +53,7 @@ def read_words(value: object) -> tuple[str, ...]:
     texts = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise InputError("features should be words, as in `features: lora packed document-length=1500`")
-    words = tuple(dict.fromkeys(word for text in texts for word in split_words(text)))
+    words = tuple(dict.fromkeys(word for text in texts for word in split_words(str(text))))
     if len(words) > MOST_WORDS:
         raise InputError(f"features has {len(words):,} words, and the limit is {MOST_WORDS}")
     for word in words:

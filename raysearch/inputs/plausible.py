@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from raysearch.cost.estimator import Estimator
 from raysearch.job import Hardware
+from raysearch.job.lengths import at_extreme_lengths
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import Outcome, RecordedRun, TrainingProbe
 from raysearch.workload.description import model_flops
@@ -34,7 +35,9 @@ def why_implausible(
     peak_flops = max(map(hardware.peak_flops, ("bf16", "fp32"))) * probe.layout.world_size
     least_s = _flops(probe.workload) / peak_flops
     # A feature that is not modelled, such as unpadded sequences, may skip most of the work.
-    if time_s < least_s and not (is_rough or probe.workload.stack.unmodelled):
+    if time_s < least_s and not (
+        is_rough or probe.workload.stack.unmodelled or at_extreme_lengths(probe.workload)
+    ):
         return f"its step of {time_s:.3g} s is faster than {hardware.name}'s peak allows, {least_s:.3g} s"
     # Few runs are that far from the peak, so few need a prediction.
     if time_s > _SLOWEST * least_s:
