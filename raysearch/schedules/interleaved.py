@@ -60,11 +60,10 @@ def _why_split(w: Workload, x: Layout) -> str:
 
 
 def _bad_recompute_list(w: Workload, x: Layouts) -> Num:
-    listed, bad = x.recomputed_layers, np.zeros(len(x), bool)
-    if listed.any():
-        sizes = padded(layers_in_chunks(w.model, x), listed.shape[1])
-        bad = (listed > sizes).any(1) | (listed.any(1) & (w.model.vision is not None))
-    return bad
+    if not (listed := x.recomputed_layers).any():
+        return np.zeros(len(x), bool)
+    sizes = padded(layers_in_chunks(w.model, x), listed.shape[1])
+    return (listed > sizes).any(1) | (listed.any(1) & (w.model.vision is not None))
 
 
 class VirtualStages(Dimension):

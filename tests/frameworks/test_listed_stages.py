@@ -150,3 +150,9 @@ def test_a_run_table_is_refused_only_what_no_framework_starts():
     with pytest.raises(InputError, match="to divide the 32 attention heads"):
         recorded(4, "tp=8 cp=8 ulysses")
     assert unread_stage_flags(Arguments(["--num-layer-list", "--noop-layers", "3"])) == ["num-layer-list"]
+
+
+def test_a_stage_with_no_layers_still_passes_the_hidden_states_on():
+    _, job = job_of(f"{LLM} --num-layers 2")
+    layout = Layout(pp=4, dp=4, language_layers=(0, 0, 1, 1))
+    assert Estimator(job.hardware, "bf16").estimate(job.workload, layout).step_time_s > 0
