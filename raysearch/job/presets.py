@@ -128,12 +128,12 @@ _ASCEND_910B = Hardware(
     # These ten are fitted by experiments/ascend_presets.py.
     compute_efficiency=0.925,
     attention_efficiency=0.45,
-    attention_tile=300,
+    attention_tile=256,
     memory_efficiency=0.73,
     indexed_efficiency=0.24,
     link_efficiency=0.73,
     overlap_cost=0.21,
-    launch_us=43,
+    launch_us=45,
     micro_batch_us=8000,
     collective_us=36,
     # Assumed.

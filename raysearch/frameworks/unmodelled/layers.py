@@ -63,7 +63,7 @@ UNMODELLED = (
         "te-comparison-with-bf16 moe-routing-trace-path",
         settings="moe-routing-trace-*",
     ),
-    Unmodelled("The legacy models, apart from their SwiGLU and their copies", "use-legacy-models", doubt=SLIGHT),
+    Unmodelled("What else the legacy models do differently", "use-legacy-models", doubt=SLIGHT),
     Unmodelled(
         "Another implementation of the layers",
         "mtp-spec optimization-level!=2 ai-framework!=pytorch moe-model-type=deepspeed_moe "
