@@ -11,6 +11,7 @@ from raysearch.cost.costs import Costs
 from raysearch.cost.memory import memory_parts
 from raysearch.job import GIB, Hardware, Workload
 from raysearch.job.layouts import Floats, Layouts
+from raysearch.job.lengths import Lengths
 from raysearch.journal.records import (
     Failure,
     Measurement,
@@ -100,8 +101,14 @@ def memory_rows(
     """X, y, bound and noise for `MemoryRegressor.fit`. The costs must have a column for every stage."""
     rows = []
     for group, costs in groups:
+        # A run need not have met the longest batch, so its peak shows only the least that is needed.
+        may_be_short = Lengths.of(group.workload).vary
         for parts, (probe, outcome) in zip(memory_parts(costs).T, group.runs, strict=True):
             for stage, *observed in _observations(probe, outcome, int(parts.sum(1).argmax()), hardware):
-                rows.append([*parts[stage], *observed])
+                size, bound, _ = observed
+                if not may_be_short:
+                    rows.append([*parts[stage], *observed])
+                elif bound >= 0:
+                    rows.append([*parts[stage], size, 1, _CAPACITY_NOISE])
     table = np.reshape(rows, (-1, len(MemoryRegressor.PARTS) + 3))
     return table[:, :-3], table[:, -3], table[:, -2], table[:, -1]

@@ -11,6 +11,7 @@ from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.lengths import Lengths
 from raysearch.job.presets import PRESETS
+from raysearch.journal.records import Measurement, RecordedRun, Setup, TrainingProbe
 from raysearch.search.gain import Gains
 from tests import mindspeed
 from tests.ascend_jobs import DENSE, estimate, job_of
@@ -78,6 +79,20 @@ def test_packing_saves_nothing_without_flash_attention(tmp_path):
 def test_pretraining_has_equal_sequences_even_if_the_stages_exchange_shapes(tmp_path):
     plain, told = (estimate(tmp_path, f"{DENSE} {f}", Layout(dp=8)) for f in ("", "--variable-seq-lengths"))
     assert plain == told
+
+
+def test_a_run_on_short_samples_does_not_make_other_layouts_fit(tmp_path):
+    job = job_of(tmp_path, f"{DENSE} {VARIABLE}")
+    prior, ran = Estimator(job.hardware, "bf16"), Layout(dp=8, zero_stage=1)
+    peak_gib = 0.7 * prior.estimate(job.workload, ran).peak_allocated_gib
+    run = Measurement(
+        setup=Setup(device="npu", device_name="Ascend910B", software="", busy_devices=8),
+        probe=TrainingProbe(workload=job.workload, layout=ran, devices_per_node=8),
+        outcome=RecordedRun(peak_allocated_gib=peak_gib),
+    )
+    larger = ran.replace(micro_batch_size=4)
+    before, after = (each.estimate(job.workload, larger) for each in (prior, prior.refitted([run])))
+    assert after.peak_allocated_gib > 0.99 * before.peak_allocated_gib
 
 
 def test_only_a_gain_that_holds_at_any_length_is_claimed(tmp_path):
