@@ -12,7 +12,7 @@ import numpy as np
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule
-from raysearch.job.layouts import FULL, SELECTIVE, Num
+from raysearch.job.layouts import FULL, SELECTIVE, Num, coded
 from raysearch.job.limit import Limit
 from raysearch.workload import mindspeed
 from raysearch.workload.block import Calls, Tensor
@@ -25,6 +25,8 @@ WITH_MLP = 2
 _LEAST_BYTES = 2**19
 # The norm before attention is not swapped, and neither are slices or what has no gradient.
 _STAY = ("input norm input", "qkv", "dropout mask")
+# A ring saves views of these that it makes itself, without a gradient.
+_INPUTS = ("query", "key", "value", "value copy", "exchanged heads")
 
 
 def recompute_flags(layout: Layout) -> Flags:
@@ -40,7 +42,9 @@ def recompute_flags(layout: Layout) -> Flags:
 
 def _counted(args: Arguments, layout: Layout, method: str) -> int:
     applies = args.has(FLAG) and args.text("recompute-method") == method
-    return mindspeed.layers_of_a_chunk(args, _COUNT, layout) if applies else 0
+    count = mindspeed.layers_of_a_chunk(args, _COUNT, layout) if applies else 0
+    is_all = count * layout.pp * layout.vpp >= args.number("num-layers", default=2**24)
+    return 0 if is_all else count
 
 
 class SwapAttention(Saver):
@@ -121,15 +125,18 @@ def _swap(b: Builder, where: Num) -> None:
             travels = tensor.kept | (tensor.name == "input norm")
             sizes[tensor.name] = np.maximum(sizes.get(tensor.name, 0), tensor.bytes * travels)
     total, flops = np.maximum(sum(sizes.values()), 1), _mlp_flops(b)
+    in_a_ring = b.x.cp_method == coded("cp_method", "ring")
+    # Where only the first layers swap, the later ones have made room by the time that theirs come back.
+    needs_room = b.x.column(SwappedLayers.name) == 0
     b.begin("swap")
     for name, size in sizes.items():
         window = flops * size / total
-        leaves = where & (size >= _LEAST_BYTES)
+        leaves = where & (size >= _LEAST_BYTES) & ~(in_a_ring & (name in _INPUTS))
         moved = b.offload(name, leaves, window, 2 * window)
         if name == "input norm":
             b.host_link(size * leaves - moved, Calls(forward=1), window)
             b.host_link(size * leaves - moved, Calls(input_gradient=1), 2 * window)
-        b.module.tensors.append(Tensor(name, moved, "byte", "staging"))
+        b.module.tensors.append(Tensor(name, moved * needs_room, "byte", "staging"))
 
 
 def _mlp_flops(b: Builder) -> Num:

@@ -33,7 +33,9 @@ def npu_apply_fused_adamw_v2(*tensors_and_settings):
 
 
 def npu_gmm(xs, weights, biases, group_list, group_type, group_list_type):
-    return [xs[0].new_empty(len(xs[0]), weights[0].shape[-1])]
+    # Type 2 splits the inner dimension, and so gives each group's weight gradient.
+    groups = (len(group_list),) if group_type == 2 else ()
+    return [xs[0].new_empty(*groups, len(xs[0]), weights[0].shape[-1])]
 
 
 def npu_gmm_backward(grads, xs, weights, group_list, group_list_type):

@@ -90,8 +90,11 @@ def test_any_legal_savers_read_back_from_flags_that_mindspeed_takes(tmp_path, fl
     space, draw = Space(job), np.random.default_rng(0)
     x = space.take(draw.integers(space.count, size=6000))
     x = x.with_(**space.saver_sets.take(draw.integers(len(space.saver_sets), size=len(x))).columns)
-    counts = {c.name: draw.integers(2, size=len(x)) * (x.column(c.of) > c.otherwise) for c in LAYER_COUNTS}
     has_room = 16 // (x.pp * x.vpp) > 2
+    counts = {
+        c.name: draw.integers(2, size=len(x)) * (x.column(c.of) > c.otherwise) * has_room
+        for c in LAYER_COUNTS
+    }
     x = x.with_(
         **counts, recompute_num_layers=draw.integers(2, size=len(x)) * (x.recompute == FULL) * has_room
     )
