@@ -142,7 +142,9 @@ def cases(stack: MindSpeed, name: str, folder: Path) -> list[tuple[Layout, tuple
     """Each layout, its flags, and the predicted bytes of rank 0."""
     flags, layouts = MODELS.get(name) or all_models()[name]
     script = folder / "script.sh"
-    script.write_text(stack.script(flags + " --max-position-embeddings 8192"))
+    text = stack.script(flags + " --max-position-embeddings 8192")
+    is_latent = "--multi-latent-attention" in flags
+    script.write_text(text.replace("--group-query-attention", "") if is_latent else text)
     request, _ = read_request([str(script)], {"global_batch_size": 32})
     job = job_to_plan(request, PRESETS["ascend-910b"], 8)
     workload = job.workload.replace(stack=job.workload.stack.replace(routing_spread=0))
