@@ -87,6 +87,10 @@ def _checkpoint_warning(launch: Launch, result: Result) -> str | None:
         [name for name in names if own.setting(name) != layout.setting(name)]
         for names in (_WEIGHTS, _OPTIMIZER)
     )
+    written = Arguments(args_for(launch, job.framework, job.workload, layout))
+    if not weights and written.get("noop-layers") != args.get("noop-layers"):
+        # They move for the sake of recompute, and a checkpoint numbers its layers with them.
+        weights = ["its no-op layers"]
     if not (own.zero_stage or layout.zero_stage) or args.has("no-load-optim", "finetune"):
         optimizer = []
     if not args.has("load", "save", "pretrained-checkpoint") or not weights + optimizer:

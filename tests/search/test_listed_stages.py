@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from raysearch.cost.estimator import Estimator
+from raysearch.frameworks.best import handed_back
 from raysearch.frameworks.own_layout import as_searched, why_refused
 from raysearch.frameworks.rewrite import args_for
 from raysearch.job import GIB
@@ -17,7 +18,8 @@ from raysearch.search.savers import cheapest_fits
 from raysearch.search.shortlist import shortlist
 from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.legal import Space
-from tests.frameworks.test_rewrite import job_of
+from tests.frameworks.test_rewrite import PP4, job_of
+from tests.models import ranked
 
 LLM = "--use-flash-attn --tokenizer-not-use-fast"
 LAYOUT_STRING = "--pipeline-model-parallel-layout Et*26L"
@@ -85,3 +87,13 @@ def test_no_list_is_offered_where_the_release_may_lack_its_flag_or_the_ends_are_
         _, estimator, space = tight(flags, 0.7, **fix)
         leaders = shortlist(estimator, space, 3)
         assert len(leaders) and with_listed_stages(estimator, space, leaders) == list(leaders)
+
+
+def test_no_op_layers_that_only_shift_the_recompute_still_warn_of_the_checkpoint():
+    flags = f"{SIZES} {LLM} --num-layers 64 {PP4} --num-layer-list 15,17,17,15 --load saved"
+    request, estimator, space = tight(flags, 0.7)
+    own = as_searched(Arguments(request.launch.args), space.job.workload, 16)
+    result = ranked(estimator, space, 1)
+    layout = own.replace(recompute="full", recompute_num_layers=5, recomputed_layers=(5, 4, 4, 4))
+    result = result.replace(candidates=(result.candidates[0].replace(layout=layout),))
+    assert "changes its no-op layers" in handed_back(result, request.launch)[0].script.checkpoint_warning

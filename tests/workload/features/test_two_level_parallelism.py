@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 
+from raysearch.cost.estimator import Estimator
 from raysearch.frameworks.own_layout import as_searched, why_refused
 from raysearch.frameworks.rewrite import args_for
 from raysearch.inputs.layouts import own_layout
-from raysearch.job import Layout
+from raysearch.job import GIB, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
+from raysearch.space.fix import read_layout
 from raysearch.space.legal import Space
 from raysearch.workload.description import describe
+from tests import ascend_jobs
 from tests.frameworks.test_rewrite import job_of
 
 LLM = "--num-layers 4 --use-flash-attn --tokenizer-not-use-fast"
@@ -80,3 +83,21 @@ def test_2d_keeps_its_split_in_step_with_tp_and_a_wrong_one_is_refused():
     assert "--tp-x 8 times --tp-y 2 is not tp=8" in why_refused(
         written.with_("tp-x", 8).with_("tensor-model-parallel-size", 8), job.workload, 16
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout", "peak_gib"),
+    [
+        ("--num-layers 4", "dp=1 cp=8 mbs=4 ring zero1 ulysses-degree-in-cp=4", 11.11),
+        ("--num-layers 4 --tp-2d --tp-x 2 --tp-y 2", "dp=2 tp=4 mbs=2 zero1", 6.72),
+        ("--num-layers 8", "dp=2 tp=2 pp=2 vpp=2 mbs=2 sp zero1 language=3+2+1+2", 20.54),
+        ("--num-layers 8", "dp=2 tp=2 pp=2 vpp=2 mbs=2 sp zero1 recompute=full:1+1+0+0", 14.16),
+    ],
+)
+def test_the_first_stage_has_the_peak_that_mindspeed_llm_allocates(tmp_path, flags, layout, peak_gib):
+    """From experiments/feature_memory/layouts.py."""
+    widths = "--hidden-size 4096 --ffn-hidden-size 14336 --num-query-groups 8 --vocab-size 31999"
+    job = ascend_jobs.job_of(tmp_path, f"{widths} {flags}")
+    estimator, workload = Estimator(job.hardware, "bf16"), job.workload.replace(seq_length=8192)
+    costs = estimator.costs(workload, Layouts.of([read_layout(layout)]), all_stages=True)
+    assert estimator.peaks(costs).predicted[0, 0] / GIB == pytest.approx(peak_gib, rel=0.015)
