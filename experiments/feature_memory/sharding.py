@@ -1,4 +1,4 @@
-"""Megatron's FSDP, PyTorch's FSDP2 and optimizer instances, under MindSpeed-LLM."""
+"""Megatron's custom FSDP and optimizer instances, under MindSpeed-LLM."""
 
 _LLAMA_3 = (
     "--num-layers 6 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 "
@@ -14,7 +14,6 @@ _CUSTOM = (
     "--use-custom-fsdp --use-distributed-optimizer --no-gradient-accumulation-fusion "
     "--no-gradient-reduce-div-fusion --data-parallel-sharding-strategy"
 )
-_FSDP2 = "--use-torch-fsdp2 --no-gradient-accumulation-fusion --ckpt-format torch_dist"
 _ZERO, _FULL = {"zero_stage": 1}, {"recompute": "full"}
 _TP = {"tp": 2, "sequence_parallel": True}
 
@@ -22,11 +21,9 @@ MODELS = {
     "llama-3-8b custom FSDP": (f"{_LLAMA_3} {_CUSTOM} optim_grads_params", [_ZERO, _ZERO | _FULL | _TP]),
     "llama-2-13b custom FSDP": (f"{_LLAMA_2} {_CUSTOM} optim_grads_params", [_ZERO, _ZERO | _FULL]),
     "llama-2-13b optim_grads": (f"{_LLAMA_2} {_CUSTOM} optim_grads", [_ZERO]),
-    "llama-2-13b FSDP2": (f"{_LLAMA_2} {_FSDP2}", [{}]),
     "llama-2-13b optimizer instances": (
         f"{_LLAMA_2} --use-distributed-optimizer --num-distributed-optimizer-instances 2",
         [_ZERO],
     ),
-    "llama-3-8b FSDP2": (f"{_LLAMA_3} {_FSDP2}", [{}, _FULL]),
     "llama-2-13b optim": (f"{_LLAMA_2} {_CUSTOM} optim", [_ZERO]),
 }

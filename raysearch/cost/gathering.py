@@ -151,10 +151,12 @@ def _of_fsdp2(s: _Stage) -> Gathered:
     """The embedding and the output layer are units too. Each unit's reduction lasts until the next one's."""
     size, weights, gradients = s.weight_bytes, s.weights, s.gradients
     kept = size * weights.embedding * (not s.strategy.regathers)
-    reducing = size * np.maximum(gradients.output, gradients.layer)
+    reducing = size * np.maximum(gradients.output, gradients.layer) * (1 + 1 / s.shards[0])
     layer = kept + s.layers_bytes + reducing + np.maximum(s.halfway_bytes, s.after(1, size * gradients.layer))
     entry = size * (weights.embedding + gradients.layer)
-    return Gathered(kept + size * weights.output + s.ahead_bytes, layer, entry)
+    # No product adds to a gradient buffer here, whatever the options say.
+    output = weights.output + gradients.output * s.c.workload.stack.fuses("gradient accumulation")
+    return Gathered(kept + size * output + s.ahead_bytes, layer, entry)
 
 
 def _with_gradient_shards(s: _Stage, gathered: Gathered) -> Gathered:

@@ -57,14 +57,29 @@ UNMODELLED = (
     Unmodelled(
         "ZeRO-2 and ZeRO-3, and MindSpeed-LLM's FSDP2 backend",
         "fsdp2 enable-zero3 layerzero zero-stage=[23] deepspeed",
-        settings="fsdp2-config-path layerzero-config deepspeed-*",
+        settings="layerzero-config deepspeed-*",
         state=(0.02, 1),
         shrinks=("dp communication", "optimizer"),
+    ),
+    Unmodelled(
+        "MindSpeed's file of settings for FSDP2",
+        "fsdp2-config-path",
+        # It may shard within smaller groups, offload, and recompute.
+        state=(0.1, 8),
+        activations=(0.1, 1),
+        shrinks=("dp communication",),
     ),
     Unmodelled(
         "Megatron-FSDP's narrow state",
         "megatron-fsdp-main-params-dtype!=fp32",
         state=(0.75, 1),
+        doubt=SLIGHT,
+    ),
+    Unmodelled(
+        "Megatron-FSDP's fp32 gradients beside a bf16 reduction",
+        "megatron-fsdp-main-grads-dtype=fp32",
+        when=lambda args: args.has("use-megatron-fsdp") and args.has("grad-reduce-in-bf16"),
+        state=(1, 1.2),
         doubt=SLIGHT,
     ),
     Unmodelled(

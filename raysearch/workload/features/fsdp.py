@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from raysearch.errors import InputError
 from raysearch.job import DTYPE_BYTES, Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.layout import feature_settings
@@ -103,6 +104,8 @@ class Fsdp(Feature):
     def limits(self, job: Job, args: Arguments) -> Iterable[Limit]:
         strategy = strategy_of(job.workload)
         assert strategy
+        if strategy.library != "pytorch" and "muon" in feature_settings(job.workload.stack.features):
+            raise InputError("Megatron-LM and MindSpeed refuse Muon beside FSDP. Leave one of them out")
         # Megatron-FSDP's device mesh has no axis for the stages. Its forerunner gives the schedule a view
         # to send, on which that fails.
         if args.size("pipeline-model-parallel-size") == 1:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from experiments.feature_memory.sharding import MODELS as MEASURED
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.explain import seconds_by_use
 from raysearch.cost.memory import memory_parts, state_bytes
@@ -10,6 +11,8 @@ from raysearch.errors import InputError
 from raysearch.frameworks.flags import framework_args
 from raysearch.frameworks.options import options_of
 from raysearch.frameworks.release_defaults import with_release_defaults
+from raysearch.inputs.jobs import job_to_plan
+from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
@@ -17,6 +20,7 @@ from raysearch.job.presets import PRESETS
 from raysearch.search.shortlist import shortlist
 from raysearch.space.legal import Space
 from raysearch.workload.features import SAVERS
+from tests import mindspeed
 from tests.ascend_jobs import DENSE, job_of
 from tests.frameworks.test_legality import case, checkout, written
 from tests.models import DEEPSEEK, FUSED, GPT, LLAMA_8B, job, workload
@@ -140,9 +144,10 @@ def test_traffic_hides_behind_long_micro_batches_and_recompute_adds_none():
 @pytest.mark.parametrize(
     ("strategy", "policy", "vocab", "length", "micro_batches", "recompute"),
     [
-        ("FULL_SHARD", "PURE", 256, 64, 1, "none"),
-        ("FULL_SHARD", "DEFAULT", 4096, 16, 2, "full"),
-        ("SHARD_GRAD_OP", "DEFAULT", 256, 16, 1, "full"),
+        ("FULL_SHARD", "PURE", 256, 16, 1, "none"),
+        ("FULL_SHARD", "DEFAULT", 4096, 4, 2, "full"),
+        ("SHARD_GRAD_OP", "DEFAULT", 256, 4, 1, "full"),
+        ("torch2", "DEFAULT", 256, 4, 2, "none"),
     ],
 )
 def test_memory_matches_pytorchs_own_fsdp(as_rank, strategy, policy, vocab, length, micro_batches, recompute):
@@ -191,3 +196,24 @@ def test_the_search_keeps_to_what_the_sharding_allows(tmp_path):
     assert set(x.dp * x.cp) == {2, 4, 8}
     assert bounds(CUSTOM)["swap_optimizer"] == bounds(CUSTOM)["reuse_fp32_param"] == 0
     assert set(offered(CUSTOM).pp) == {1}
+
+
+def test_muon_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Muon beside FSDP"):
+        job_of(tmp_path, f"{DENSE} {CUSTOM} --optimizer muon")
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "allocator_gib"),
+    [
+        ("llama-3-8b custom FSDP", 0, 13.292),
+        ("llama-2-13b custom FSDP", 1, 12.841),
+        ("llama-2-13b optimizer instances", 0, 29.974),
+    ],
+)
+def test_memory_matches_mindspeed_llms_on_the_null_cann(tmp_path, name, row, allocator_gib):
+    flags, layouts = MEASURED[name]
+    (script := tmp_path / "train.sh").write_text(mindspeed.script(flags))
+    own = job_to_plan(read_request([str(script)], {"global_batch_size": 32})[0], PRESETS["ascend-910b"], 8)
+    found = Estimator(own.hardware, "bf16").estimate(own.workload, Layout(dp=8, **layouts[row]))
+    assert found.peak_allocated_gib == pytest.approx(allocator_gib, rel=0.03)
