@@ -25,5 +25,4 @@ MODELS = {
         f"{_LLAMA_2} --use-distributed-optimizer --num-distributed-optimizer-instances 2",
         [_ZERO],
     ),
-    "llama-2-13b optim": (f"{_LLAMA_2} {_CUSTOM} optim", [_ZERO]),
 }
