@@ -104,6 +104,12 @@ def test_a_square_alibi_mask_is_kept_by_every_layer(tmp_path):
     assert saved_mib("--square-alibi-mask --fill-neg-inf") - saved_mib("") == 10 * 4 * 4 * 32
 
 
+def test_alibi_gives_the_peak_of_torch_npus_allocator(tmp_path):
+    model = "--num-layers 4 --hidden-size 4096 --ffn-hidden-size 11008 --num-query-groups 32"
+    found = estimate(tmp_path, f"{model} --vocab-size 31999 --position-embedding-type alibi", TP)
+    assert found.peak_allocated_gib == pytest.approx(3.88, rel=0.01)
+
+
 def test_the_published_runs_are_predicted_from_the_presets(data):
     table = data / "runs" / "ascend_modellink.csv"
     true_s = [row.real("step_time_s") for row in read_rows(table)]
