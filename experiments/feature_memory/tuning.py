@@ -29,7 +29,6 @@ MODELS = {
         f"{DENSE} --reset-attention-mask --mock-data",
         [{"pp": 2, **TWO, **ZERO}, {"tp": 2, **SP, **ULYSSES, **ZERO}],
     ),
-    # The description was corrected against those above, and not against these.
     "deepseek lora": (f"{LATENT} {FUSED} --lora-r 8", [{"ep": 4, "pp": 2, **ZERO}]),
     "qwen2.5-72b packed and swapped": (
         "--num-layers 8 --hidden-size 8192 --ffn-hidden-size 29568 --num-attention-heads 64 --add-qkv-bias "

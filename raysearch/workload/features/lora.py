@@ -9,7 +9,7 @@ from raysearch.errors import InputError
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.layout import feature_settings
-from raysearch.job.layouts import Num
+from raysearch.job.layouts import FULL, Num
 from raysearch.job.limit import Limit
 from raysearch.workload.block import Calls
 from raysearch.workload.builder import Builder
@@ -65,6 +65,15 @@ class Lora(Feature):
             because = "LoRA needs the alltoall_seq dispatcher, which splits the experts by tp"
             yield Limit(quantity="etp_differs", most=0, because=because)
 
+    def finish(self, b: Builder, setting: Num) -> None:
+        if b.block.named("embedding") and not (b.model.vision or b.model.mtp_layers):
+            # The first layer's input needs no gradient, so its norm keeps nothing, unless it is recomputed.
+            b.save(b.tensor("first norm's input", -b.hidden), b.x.recompute != FULL)
+        for tensor in b.block.named("cross entropy").tensors:
+            if tensor.lifetime == "temporary":
+                # The embedding's output and the final norm's are not saved, but live until the loss returns.
+                tensor.elements = tensor.elements + 2 * b.hidden
+
     def transform(self, b: Builder, setting: Num) -> None:
         if not _is_a_target(b):
             return
@@ -95,6 +104,9 @@ class Lora(Feature):
             b.elementwise(2 * outputs, 2 * outputs)
             b.elementwise(3 * outputs, 3 * source.elements)
             forward, backward = 3 * outputs, source.elements
+            if _has_grouped_npu_experts(b) and b.module.name == "experts' fc2":
+                # It adds in place, but the two terms of fc1's output are still alive.
+                forward = 2 * outputs + 2 * (2 if b.model.gated else 1) * source.elements
             if not of_experts:
                 thin = b.tensor("adapter", rows * rank)
                 b.collective("all_reduce", b.tp_group, thin, Calls(1, b.sp) if is_row else Calls(b.sp, 1))
