@@ -24,6 +24,7 @@ from raysearch.journal.records import (
 
 # How loosely a figure other than the peak of live tensors is tied to that peak.
 _RESERVED_NOISE, _CAPACITY_NOISE = 0.1, 0.03
+_HIGH_AVAILABILITY = "high-availability"
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,21 @@ class RunGroup:
         )
 
 
+def _as_it_ran(workload: Workload, outcome: Outcome) -> Workload:
+    """A trial goes without high availability, and so without its copy of the optimizer's state."""
+    features = workload.stack.features
+    if not isinstance(outcome, TrainingReport) or _HIGH_AVAILABILITY not in features:
+        return workload
+    return workload.replace(stack=workload.stack.replace(features=set(features) - {_HIGH_AVAILABILITY}))
+
+
 def group_runs(measurements: Iterable[Measurement]) -> list[RunGroup]:
     groups = defaultdict(list)
     for measurement in measurements:
         probe = measurement.probe
         if isinstance(probe, TrainingProbe) and measurement.settled:
             key = (
-                probe.workload,
+                _as_it_ran(probe.workload, measurement.outcome),
                 probe.devices_per_node,
                 probe.fake_stage,
                 isinstance(measurement.outcome, RecordedStage),

@@ -73,6 +73,16 @@ class Candidate(Value):
         return self.measured or self.recorded
 
 
+class GainPart(Value):
+    """One use of a step's time that the winner spends less on."""
+
+    use: str
+    own_s: float
+    winner_s: float
+    source: Source
+    """`measured` if probes on this cluster timed what it is made of."""
+
+
 class Baseline(Value):
     """The user's own layout, beside the winner."""
 
@@ -87,6 +97,10 @@ class Baseline(Value):
     """Runs of other layouts that failed for a reason other than memory."""
     unclaimed_speedup: float | None = None
     """A larger one that is predicted, but that features which are not modelled may already give the user."""
+    gain_parts: tuple[GainPart, ...] = ()
+    """Where a speedup above 1.3 comes from, the largest part first."""
+    both_timed: bool = False
+    """Whether the speedup is between real runs of the two layouts."""
 
 
 class Script(Value):

@@ -71,11 +71,17 @@ def _doubt_sentence(result: Result) -> str:
     if best.predicted.verdict == "unknown":
         ignored = result.job.workload.stack.ignored
         deciding = [str(each) for each in ignored if (each.state, each.activations) != ((1, 1), (1, 1))]
+        if host_gib := best.predicted.host_memory_gib:
+            deciding.append(f"whether a host has room for {figure(host_gib)} GiB")
         text = f" Whether it fits is unknown: that depends on {'; '.join(deciding)}."
     sure = next(
         (each for each in result.candidates if each.predicted.fits and each.expected_step_time_s), None
     )
-    return text + (f" The fastest that surely fits is {sure.layout}." if sure else " No layout surely fits.")
+    if sure:
+        return f"{text} The fastest that surely fits is {sure.layout}."
+    return text + (
+        " Raise --top to see those that surely fit." if result.space.fitting else " No layout surely fits."
+    )
 
 
 def job_sentence(result: Result) -> str:
@@ -130,6 +136,20 @@ def verdict(result: Result) -> str:
     return text
 
 
+def _gain_parts_sentence(baseline: Baseline) -> str:
+    sources = {"measured": "from probes", "preset": "predicted"}
+    parts = ", ".join(
+        f"{part.use} ({figure(part.own_s)} to {figure(part.winner_s)} s, {sources[part.source]})"
+        for part in baseline.gain_parts
+    )
+    proof = (
+        "Both layouts were timed"
+        if baseline.both_timed
+        else "Run both layouts before you rely on so large a gain"
+    )
+    return parts and f"Most of it is {parts}. {proof}. "
+
+
 def gain_sentence(baseline: Baseline) -> str:
     own, run = baseline.candidate, baseline.candidate.seen
     if not (baseline.speedup and own.expected_step_time_s):
@@ -155,7 +175,8 @@ def gain_sentence(baseline: Baseline) -> str:
     took = "took" if run and run.step_time_s and not run.crop else "should take"
     return (
         f"That is {baseline.speedup:.2f} times as fast as yours (90%: {baseline.speedup_low:.2f} to "
-        f"{baseline.speedup_high:.2f}), which {took} {figure(own.expected_step_time_s)} s. {unclaimed}"
+        f"{baseline.speedup_high:.2f}), which {took} {figure(own.expected_step_time_s)} s. "
+        f"{_gain_parts_sentence(baseline)}{unclaimed}"
     ).rstrip()
 
 

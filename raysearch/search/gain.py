@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raysearch.cost.estimator import Estimator
-from raysearch.cost.explain import seconds_by_uses
+from raysearch.cost.explain import seconds_by_use, seconds_by_uses
 from raysearch.frameworks.not_modelled import ignored_in_script
 from raysearch.frameworks.rewrite import args_for
 from raysearch.job import Job, Layout
@@ -17,10 +17,12 @@ from raysearch.job.framework_options import Ignored
 from raysearch.job.launch import Launch
 from raysearch.job.layouts import Layouts
 from raysearch.job.lengths import at_extreme_lengths
+from raysearch.journal.result import GainPart, Source
 from raysearch.search.ranking import Standing
 
 # Narrower numbers or frozen weights still leave about half of the arithmetic. Anything else can be hidden.
 _LEAST_LEFT = {"compute": 0.5}
+_WORTH_NAMING = 0.1
 
 
 class Speedup(NamedTuple):
@@ -43,6 +45,26 @@ class Gains:
             return Speedup(speedup, speedup)
         layouts = other.layout, own.layout
         return Speedup(speedup, speedup * self._sure_part(*layouts) * self._at_any_length(*layouts))
+
+    def parts(self, other: Layout, own: Layout) -> list[GainPart]:
+        """The uses of time that give most of a gain."""
+        before, after = (seconds_by_use(self.estimator, self.job.workload, layout) for layout in (own, other))
+        saved_s = {use: before[use] - after[use] for use in before}
+        least_s = _WORTH_NAMING * (sum(before.values()) - sum(after.values()))
+        return [
+            GainPart(use=use, own_s=before[use], winner_s=after[use], source=self._source(use))
+            for use in sorted(saved_s, key=saved_s.__getitem__, reverse=True)
+            if saved_s[use] > least_s
+        ]
+
+    def _source(self, use: str) -> Source:
+        if use.endswith("communication"):
+            crosses_nodes = self.job.devices > self.job.hardware.devices_per_node
+            needed = {"node", "network"} if crosses_nodes else {"node"}
+        else:
+            # No probe times the host, a swap, or what an overlap costs.
+            needed = {"operators" if use in ("compute", "recompute", "bubble", "optimizer") else use}
+        return "measured" if needed <= self.estimator.probed else "preset"
 
     def _at_any_length(self, other: Layout, own: Layout) -> float:
         """The part of a speedup that is left however long the data's documents are."""

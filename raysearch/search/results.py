@@ -27,7 +27,7 @@ from raysearch.workload.description import model_flops
 # Two step times differ if they are this many standard errors apart: a two-sided 90% test.
 _TIE_SIGMAS = 1.645
 _MOST_TRIED_FOR_A_GAIN, _MOST_NOTES = 20, 5
-_WORTH_SAYING = 1.01
+_WORTH_SAYING, _LARGE_GAIN = 1.01, 1.3
 # A recorded run gets a note if it ran out of memory although it was expected to need less than this many
 # times the limit, or if it was this many times slower, or fuller, than expected.
 _NEAR_THE_LIMIT, _MUCH_SLOWER, _MUCH_FULLER = 1.25, 1.25, 1.5
@@ -152,6 +152,8 @@ def _baseline(
         is_best=(speedup <= 1 or candidate.ties_with_best) and not crashed_rivals and not unclaimed,
         crashed_rivals=crashed_rivals,
         unclaimed_speedup=unclaimed,
+        both_timed=best.was_timed and own.was_timed,
+        gain_parts=gains.parts(best.layout, own.layout) if speedup > _LARGE_GAIN else (),
     )
 
 

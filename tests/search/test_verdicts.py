@@ -103,6 +103,18 @@ def test_a_gain_from_something_else_is_still_claimed():
     assert baseline.speedup > 1.2 and not baseline.unclaimed_speedup
 
 
+def test_a_large_gain_is_explained_and_a_small_one_is_not():
+    wasteful = Layout(pp=8, micro_batch_size=8, recompute="full")
+    baseline = ranked(*case(74), 3, baseline=wasteful).baseline
+    assert baseline.speedup > 1.3 and not baseline.both_timed
+    uses = [part.use for part in baseline.gain_parts]
+    assert uses[0] == "bubble" and "recompute" in uses
+    assert all(part.source == "preset" and part.own_s > part.winner_s for part in baseline.gain_parts)
+    assert "Most of it is bubble" in gain_sentence(baseline) and "Run both" in gain_sentence(baseline)
+    best = ranked(*case(74), 3).candidates[1].layout
+    assert ranked(*case(74), 3, baseline=best).baseline.gain_parts == ()
+
+
 def test_a_layout_that_loses_an_ignored_overlap_pays_for_its_communication_in_full():
     request, job = job_of(f"{LLM} {EXPERTS} --num-layers 8 --moe-fb-overlap --expert-model-parallel-size 2")
     estimator, (own, _) = Estimator(job.hardware, "bf16"), own_layout(request, job)
