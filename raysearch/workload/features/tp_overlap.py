@@ -115,7 +115,8 @@ def coc_pieces(args: Arguments) -> int:
     """In the layouts that overlap, as `write` has them. 0 for MC2 and for CoC's fused kernel."""
     if not args.has(_COC) or args.has("coc-fused-kernel"):
         return 0
-    return min(args.number("coc-parallel-num"), _MOST_COC_PIECES) if _coc_splits(args) else _FEWEST_COC_PIECES
+    pieces = args.number("coc-parallel-num", default=1) if _coc_splits(args) else _FEWEST_COC_PIECES
+    return min(pieces, _MOST_COC_PIECES)
 
 
 def _coc_splits(args: Arguments) -> bool:
