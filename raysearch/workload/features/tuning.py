@@ -55,7 +55,7 @@ class Dpo(Feature):
     def finish(self, b: Builder, setting: Num) -> None:
         if b.block[0].kind not in ("model state", "reduce gradients"):
             # Unlike the forward pass, the reference's is not repeated when a whole layer is recomputed.
-            for work in (*b.block.operators, *b.block.collectives):
+            for work in (work for module in b.block for work in module.work):
                 work.calls = work.calls._replace(recompute=work.calls.recompute + work.calls.forward)
 
 

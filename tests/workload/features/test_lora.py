@@ -2,9 +2,13 @@ import pytest
 
 from raysearch.cost.estimator import Estimator
 from raysearch.frameworks.options import options_of
+from raysearch.frameworks.rewrite import args_for
+from raysearch.frameworks.trial_args import for_a_trial
+from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
+from raysearch.profiling.proxy_runs import shallow_runs
 from raysearch.workload.description import model_flops
 from tests.ascend_jobs import DENSE, EXPERTS, estimate, job_of
 
@@ -73,3 +77,17 @@ def test_fusion_is_faster(tmp_path):
 def test_the_peak_is_that_of_torch_npus_allocator(tmp_path, flags, layout, allocator_gib):
     predicted = estimate(tmp_path, f"{SHORT} {LORA} {flags}", layout)
     assert predicted.peak_allocated_gib == pytest.approx(allocator_gib, rel=0.03)
+
+
+def test_a_proxy_run_keeps_the_adapters_and_the_users_data(tmp_path):
+    flags = f"{LORA} --lora-r 8 --stage sft --no-pad-to-seq-lengths"
+    job = job_of(tmp_path, f"{SHORT} {flags}")
+    request, _ = read_request([str(tmp_path / "train.sh")], {"global_batch_size": 32})
+    best_first = Layouts.of([Layout(dp=4, tp=2, sequence_parallel=True)])
+    probes = shallow_runs(Estimator(job.hardware, "bf16"), job, best_first, 8, 61, program="script")
+    assert len(probes) == 4
+    for probe in probes:
+        args = Arguments(args_for(request.launch, job.framework, probe.workload, probe.layout))
+        trial = for_a_trial(args, 3, real_data=False)
+        assert flags in " ".join(trial.words)
+        assert (trial.has("data-path"), trial.number("num-layers")) == (True, probe.workload.model.num_layers)
