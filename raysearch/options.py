@@ -8,9 +8,10 @@ from typer import Option
 
 # Importing the presets would double the time that --help takes. A test holds this list to them.
 _PRESET_NAMES = (
-    "cpu, a100, a800, h100, h800, h20, h200, gh200, b200, ascend-910b, ascend-910c, ascend-910-9362, "
-    "ascend-910-9372, ascend-910-9381, ascend-910-9382, ascend-910-9391, ascend-910-9392, ascend-910b1, "
-    "ascend-910b2, ascend-910b2c, ascend-910b3, ascend-910b4, ascend-910b4-1"
+    "cpu, a100, a800, h100, h800, h20, h200, gh200, b200, b300, gb200, gb300, ascend-910b, ascend-910c, "
+    "ascend-910c-roce, ascend-950, ascend-910-9362, ascend-910-9372, ascend-910-9381, ascend-910-9382, "
+    "ascend-910-9391, ascend-910-9392, ascend-910b1, ascend-910b2, ascend-910b2c, ascend-910b3, "
+    "ascend-910b4, ascend-910b4-1"
 )
 
 

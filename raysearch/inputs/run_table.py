@@ -29,6 +29,8 @@ _REQUIRED = (
     *("num_layers", "hidden_size", "num_attention_heads", "vocab_size"),
     *("seq_length", "global_batch_size", "micro_batch_size"),
 )
+_NARROW = ("fp8", "mxfp8", "nvfp4")
+"""People write these as the dtype, though they are only the precision of the products."""
 _ENDS = ("first_stage_layers", "last_stage_layers")
 _DIMENSIONS = [each for name, each in DIMENSIONS.items() if name != "dp" and not name.startswith("encoder")]
 _MEASURED = ("step_time_s", "peak_allocated_gib", "peak_reserved_gib")
@@ -122,6 +124,8 @@ def parse_run(row: Row, features: Sequence[str] = ()) -> TableRun:
             raise CellError(f"{row.where(name)} is empty")
     notes = row.text("notes") or ""
     row = replace(row, cells=settings_in(notes) | {name: cell for name, cell in row.cells.items() if cell})
+    if (narrow := _word(row, "dtype")) in _NARROW:
+        row = replace(row, cells=row.cells | {"dtype": "bf16", "precision": row.text("precision") or narrow})
     model = _model(row)
     workload = _built(
         Workload,

@@ -19,6 +19,10 @@ class Tier(Value):
     """One device's peak bandwidth through it, one way."""
     efficiency: Positive = Field(0.8, le=1)
     """The part of that which a large collective reaches."""
+    latency_us: Positive | None = None
+    """What crossing it adds to a collective. By default, what crossing the whole network adds."""
+
+    _serialize = omit_when_unset("latency_us")
 
 
 class Hardware(Value):
@@ -32,6 +36,10 @@ class Hardware(Value):
     """Peak dense TFLOP/s in bf16 and fp16."""
     fp32_tflops: Positive
     """Peak dense TFLOP/s in fp32."""
+    fp8_tflops: float = Field(0, ge=0)
+    """Peak dense TFLOP/s in FP8; 0 if it has none."""
+    fp4_tflops: float = Field(0, ge=0)
+    """The same in FP4. A device that has it also scales blocks of FP8 in its cores (MXFP8)."""
     memory_gb_per_s: Positive
     """Peak memory bandwidth."""
     intra_node_gb_per_s: Positive
@@ -52,6 +60,10 @@ class Hardware(Value):
     """Units that each work on one tile of a matrix product: SMs, or AI cores."""
     compute_efficiency: Positive = Field(0.7, le=1)
     """The part of peak FLOP/s that a large matrix product reaches."""
+    fp8_efficiency: Positive = Field(0.97, le=2)
+    """An FP8 product's part of its peak, over `compute_efficiency`. Casts are counted apart."""
+    fp4_efficiency: Positive = Field(0.75, le=2)
+    """The same for FP4."""
     attention_efficiency: Positive = Field(0.55, le=1)
     """The part of peak FLOP/s that flash attention reaches on long sequences."""
     attention_tile: Size = 128
@@ -89,7 +101,7 @@ class Hardware(Value):
     run_noise: Positive = 0.01
     """Relative standard deviation of the step time between identical runs."""
 
-    _serialize = omit_when_unset("tiers")
+    _serialize = omit_when_unset("tiers", "fp8_tflops", "fp4_tflops")
 
     def network(self, devices_per_node: int | None = None) -> list[Tier]:
         """Every tier, from a node up to the whole cluster."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
-from raysearch.job.hardware import DeviceKind, Hardware
+from raysearch.job.hardware import DeviceKind, Hardware, Tier
 
 _A100 = Hardware(
     name="a100",
@@ -32,6 +32,7 @@ _H100 = _A100.replace(
     cores=132,
     half_tflops=989,
     fp32_tflops=67,
+    fp8_tflops=1979,
     memory_gb_per_s=3350,
     intra_node_gb_per_s=450,
     inter_node_gb_per_s=50,
@@ -54,6 +55,7 @@ _H20 = _H100.replace(
     memory_gib=95.6,
     half_tflops=148,
     fp32_tflops=44,
+    fp8_tflops=296,
     memory_gb_per_s=4000,
     inter_node_gb_per_s=25,
     compute_efficiency=0.9,
@@ -78,11 +80,42 @@ _B200 = _H100.replace(
     memory_gib=178.3,
     half_tflops=2250,
     fp32_tflops=75,
+    fp8_tflops=4500,
+    fp4_tflops=9000,
     memory_gb_per_s=8000,
     intra_node_gb_per_s=900,
-    compute_efficiency=0.47,
+    compute_efficiency=0.68,
     attention_efficiency=0.4,
     link_efficiency=0.7,
+)
+
+_B300 = _B200.replace(
+    name="b300", memory_gib=268, fp4_tflops=13500, fp4_efficiency=0.63, inter_node_gb_per_s=100
+)
+
+_GB200 = _B200.replace(
+    name="gb200",
+    devices_per_node=4,
+    cores=152,
+    memory_gib=185,
+    half_tflops=2500,
+    fp32_tflops=80,
+    fp8_tflops=5000,
+    fp4_tflops=10000,
+    # An NVL72 rack. Its nodes reach each other through the switches that join the GPUs of one node.
+    tiers=(Tier(devices=72, gb_per_s=900, efficiency=0.7, latency_us=1),),
+    host_memory_gib=960,
+    host_link_gb_per_s=170,
+    host_memory_gb_per_s=150,
+)
+
+_GB300 = _GB200.replace(
+    name="gb300",
+    memory_gib=277,
+    fp4_tflops=15000,
+    fp4_efficiency=0.63,
+    inter_node_gb_per_s=100,
+    compute_efficiency=0.77,
 )
 
 _CPU = Hardware(
@@ -153,7 +186,32 @@ _ASCEND_910C = _ASCEND_910B.replace(
     inter_node_gb_per_s=24.5,
     full_mesh=False,
     link_efficiency=0.9,
+    # A superpod, whose switches join its dies as they join those of one node. RoCE is only beyond it.
+    tiers=(Tier(devices=768, gb_per_s=196, efficiency=0.7, latency_us=5),),
     host_memory_gib=2048,
+)
+
+# Servers that only RoCE joins.
+_ASCEND_910C_ROCE = _ASCEND_910C.replace(name="ascend-910c-roce", tiers=())
+
+# The 950DT. No run or kernel of it is published, so it has the efficiencies of Huawei's simulator.
+_ASCEND_950 = _ASCEND_910C.replace(
+    name="ascend-950",
+    devices_per_node=8,
+    memory_gib=88.5,
+    cores=36,
+    half_tflops=486,
+    fp8_tflops=919,
+    fp4_tflops=1783,
+    memory_gb_per_s=4000,
+    intra_node_gb_per_s=840,
+    inter_node_gb_per_s=50,
+    tiers=(Tier(devices=1024, gb_per_s=840, efficiency=0.7, latency_us=5),),
+    compute_efficiency=0.7,
+    memory_efficiency=0.6,
+    link_efficiency=0.7,
+    time_spread=1.5,
+    memory_spread=1,
 )
 
 
@@ -194,13 +252,14 @@ _FAMILIES = {
     each.name: family.name
     for family, variants in ((_ASCEND_910B, _A2_VARIANTS), (_ASCEND_910C, _A3_VARIANTS))
     for each in variants.values()
-}
+} | {_ASCEND_910C_ROCE.name: _ASCEND_910C.name}
 
 PRESETS = MappingProxyType(
     {
         each.name: each
         for each in (
-            *(_CPU, _A100, _A800, _H100, _H800, _H20, _H200, _GH200, _B200, _ASCEND_910B, _ASCEND_910C),
+            *(_CPU, _A100, _A800, _H100, _H800, _H20, _H200, _GH200, _B200, _B300, _GB200, _GB300),
+            *(_ASCEND_910B, _ASCEND_910C, _ASCEND_910C_ROCE, _ASCEND_950),
             *sorted((*_A2_VARIANTS.values(), *_A3_VARIANTS.values()), key=lambda each: each.name),
         )
     }
@@ -220,7 +279,9 @@ class Chip:
 
 # The first that matches counts, so a name comes before those that it contains.
 _CHIPS = (
-    Chip(r"910_95|ascend\W?950", _ASCEND_910C, "far"),
+    Chip(r"910_95|ascend\W?950\W?pr", _ASCEND_950, "close"),
+    Chip(r"ascend\W?950", _ASCEND_950),
+    Chip(r"910c.*roce", _ASCEND_910C_ROCE),
     Chip(r"910b4.*64 ?g", PRESETS["ascend-910b4-1"]),
     # The 3 in "910B32G" is of its memory.
     *(Chip(rf"{name}(?!\d)", each) for name, each in (_A2_VARIANTS | _A3_VARIANTS).items()),
@@ -233,7 +294,9 @@ _CHIPS = (
     Chip(r"atlas.*(?<![a-z\d])a2(?![a-z\d])", _ASCEND_910B),
     Chip(r"ascend", _ASCEND_910B, "close"),
     Chip(r"gh200(?!\d)", _GH200),
-    Chip(r"gb200(?!\d)", _B200, "close"),
+    Chip(r"gb200(?!\d)", _GB200),
+    Chip(r"gb300(?!\d)", _GB300),
+    Chip(r"b300(?!\d)", _B300),
     Chip(r"b200(?!\d)", _B200),
     Chip(r"h200(?!\d)", _H200),
     Chip(r"h100.*(pcie|nvl(?!ink))", _H100, "close"),

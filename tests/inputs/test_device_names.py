@@ -32,8 +32,9 @@ def table(folder, *devices):
         ("npu", "Ascend310P3", "ascend-910b", False),
         ("npu", "Ascend910A", "ascend-910b", False),
         ("npu", "Ascend910ProB", "ascend-910b", False),
-        ("npu", "Ascend910_9599", "ascend-910c", False),
-        ("npu", "Ascend950PR", "ascend-910c", False),
+        ("npu", "Ascend910_9599", "ascend-950", False),
+        ("npu", "Ascend950PR", "ascend-950", False),
+        ("npu", "Ascend950DT", "ascend-950", True),
         ("npu", "Ascend", "ascend-910b", False),
         ("cuda", "NVIDIA A100-SXM4-80GB", "a100", True),
         ("cuda", "NVIDIA H200", "h200", True),
@@ -42,7 +43,9 @@ def table(folder, *devices):
         ("cuda", "NVIDIA H800", "h800", True),
         ("cuda", "NVIDIA H20-3e", "h20", True),
         ("cuda", "NVIDIA H100 PCIe", "h100", False),
-        ("cuda", "NVIDIA GB200", "b200", False),
+        ("cuda", "NVIDIA GB200", "gb200", True),
+        ("cuda", "NVIDIA GB300", "gb300", True),
+        ("cuda", "NVIDIA B300 SXM6 AC", "b300", True),
         ("cuda", "NVIDIA RTX A1000", "a100", False),
     ],
 )
@@ -56,7 +59,8 @@ def test_only_the_very_chip_is_an_exact_preset(kind, name, preset, exact):
         ("ascend-910b", None, ["Ascend 910B", "Ascend"]),
         ("ascend-910b", "Ascend910A", ["Ascend 910B", "Ascend 910A", "Ascend"]),
         ("ascend-910c", None, []),
-        ("b200", None, ["B200", "GB200"]),
+        ("b200", None, ["B200"]),
+        ("gb200", None, ["GB200"]),
         ("a100", None, ["8xA100"]),
         ("h100", None, []),
         ("h800", None, ["H800"]),
@@ -79,10 +83,10 @@ def test_a_journal_teaches_the_preset_that_stood_in_for_its_chip(tmp_path):
 
 
 def test_predict_says_when_a_preset_stands_in_and_refuses_another_generation(tmp_path):
-    found = predict(table(tmp_path, "B200", "GB200", "Ascend 310P", "A1000"))
+    found = predict(table(tmp_path, "B200", "H100 PCIe", "Ascend 310P", "A1000"))
     assert ["refused" in row for row in found.rows] == [False, False, True, True]
     assert [note for note in found.notes if "no preset" in note] == [
-        "there is no preset for GB200, so its rows assume b200"
+        "there is no preset for H100 PCIe, so its rows assume h100"
     ]
 
 
