@@ -11,7 +11,7 @@ from raysearch.workload import mindspeed
 from raysearch.workload.block import Calls, Collective, Module
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import LayerCount, Saver
-from raysearch.workload.spans import repeat
+from raysearch.workload.spans import add_to_temporaries, repeat
 
 _FLAG, _COUNT = "moe-zero-memory", "moe-zero-memory-num-layers"
 _LEVELS = ("disable", "level0", "level1")
@@ -84,6 +84,20 @@ class MoeZeroMemory(Saver):
         _discard(b, first.name, setting == _LEVEL_1)
         if routed:
             _send_again(b, first, setting)
+            _hold_copies(b, first, activation, setting)
+
+
+def _hold_copies(b: Builder, first: Module, activation: Module, setting: Num) -> None:
+    """What only the overlapped layer has."""
+    assert b.model.experts
+    second, b.module = b.block.named("experts' fc2", "combine")
+    # It keeps its output, unless it adds the shared experts' to that or is recomputed whole.
+    is_kept = (setting > 0) & (b.x.column("swap_attention") < 2)
+    b.save(b.tensor("experts' output", b.hidden), is_kept & (not b.model.experts.shared_ffn_hidden_size))
+    # Level1 copies new tokens and a new product to where the old ones were. Where only the first layers do,
+    # the later ones have made room by then.
+    needs_room = (setting == _LEVEL_1) & (b.x.column(MoeZeroMemoryLayers.name) == 0)
+    add_to_temporaries(second, (first.inputs[0].elements + activation.inputs[0].elements) * needs_room)
 
 
 def _discard(b: Builder, name: str, where: Num) -> None:
@@ -100,6 +114,8 @@ def _discard(b: Builder, name: str, where: Num) -> None:
 def _send_again(b: Builder, first: Module, setting: Num) -> None:
     """At level0 they travel while the first product's input gradient is computed."""
     _discard(b, "dispatched tokens", setting > 0)
+    # They are held as they arrive, and again in their experts' order.
+    add_to_temporaries(first, first.inputs[0].elements * (setting > 0))
     product = first.operators[0]
     flops = 2.0 * np.prod(np.broadcast_arrays(*product.shape), 0) * product.calls.input_gradient
     for module in b.block.named("permute", "dispatch", "sort by expert"):

@@ -188,3 +188,33 @@ def test_a_swapped_optimizer_gets_zeros_flag_with_nothing_to_shard(tmp_path):
     written = args_for(launch, job.framework, job.workload, layout)
     for args in (written, framework_args(job.framework, job.workload, layout)):
         assert {"--swap-optimizer", "--use-distributed-optimizer"} <= set(args)
+
+
+WIDE = (
+    "--num-layers 10 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --num-query-groups 8"
+)
+SPARSE = (
+    f"{mindspeed.EXPERTS} --num-layers 6 --hidden-size 2048 --num-attention-heads 32 --kv-channels 128 "
+    "--qk-layernorm --num-experts 32 --moe-router-topk 8 --expert-model-parallel-size 4 --fix-router"
+)
+
+
+@pytest.mark.parametrize(
+    ("flags", "allocator_gib"),
+    [
+        (f"{WIDE} --swap-attention --reuse-fp32-param", 18.93),
+        (f"{WIDE} --swap-attention {BLOCK} 2 {ACTIVATION}", 17.17),
+        (f"{SPARSE} --swap-attention {ACTIVATION}", 7.73),
+        (f"{SPARSE} --moe-alltoall-overlap-comm --moe-zero-memory level0", 7.97),
+    ],
+    ids=["swap", "swap by block", "swap beside experts", "level0"],
+)
+def test_the_first_stages_peak_is_that_of_torch_npus_allocator(tmp_path, flags, allocator_gib):
+    shared = (
+        "--vocab-size 31999 --seq-length 8192 --max-position-embeddings 8192 --global-batch-size 32 "
+        "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 2 --use-distributed-optimizer"
+    )
+    _, job, own = read(tmp_path, f"{flags} {shared}")
+    estimator = Estimator(job.hardware, "bf16")
+    peaks, *_ = estimator.peaks(estimator.costs(job.workload, Layouts.of([own]), all_stages=True))
+    assert peaks[0, 0] / 2**30 == pytest.approx(allocator_gib, rel=0.03)
