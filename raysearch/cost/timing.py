@@ -138,6 +138,21 @@ class Timing:
 
     def of(self, blocks: Sequence[Described], devices_per_node: int) -> list[Floats]:
         """For each block its seconds, shape (passes, terms, layouts)."""
+        if not any(module.graphed for block, _ in blocks for module in block):
+            return self._launched(blocks, devices_per_node)
+        eager, graphed = (
+            self._launched(
+                [Described(Block(m for m in block if m.graphed == which), size) for block, size in blocks],
+                devices_per_node,
+            )
+            for which in (False, True)
+        )
+        for table, replayed in zip(eager, graphed, strict=True):
+            replayed[:, HOST] = 0
+            table += replayed
+        return eager
+
+    def _launched(self, blocks: Sequence[Described], devices_per_node: int) -> list[Floats]:
         tables = [np.zeros((2, len(TERMS), len(world_size))) for _, world_size in blocks]
         # All the operators of one kind go through their predictor at once, and so do all the collectives.
         by_kind, calls = defaultdict(list), []
@@ -180,6 +195,8 @@ class Timing:
         parts = _once_for_repeats(predicted, _table([operator.shape for _, operator in entries], widths))
         for (table, operator), own in zip(entries, np.split(parts, np.cumsum(widths)[:-1], -1), strict=True):
             calls = operator.calls
+            if operator.awaited:
+                own[:, terms.index(KERNEL)] += own[:, terms.index(HOST)] * self.hardware.launch_us * 1e-6
             _add(table[FORWARD], terms, own[FORWARD], calls.forward)
             _add(
                 table[BACKWARD], terms, own[FORWARD], calls.recompute if kind.has_backward else calls.backward
@@ -198,7 +215,12 @@ class Timing:
             window_s = call.overlap_flops / (
                 hardware.peak_flops(call.payload.precision) * hardware.compute_efficiency
             )
-            sizes = (call.payload.bytes, size, call.group.stride, world_size)
+            sent_bytes = call.payload.bytes
+            if call.share_sent:
+                # A row crosses the network once for each node or rack, whose own links pass it on meanwhile.
+                near = members_by_tier(network, False, size, call.group.stride, world_size)[-2]
+                sent_bytes = sent_bytes * call.share_sent(np.where(near < size, size / near, size))
+            sizes = (sent_bytes, size, call.group.stride, world_size)
             # On a CPU the same core does both, so nothing is hidden.
             hidable = (1 - call.exposed_share) * (hardware.overlap_cost < 1)
             rows.append((_COLLECTIVES.index(call.kind), *sizes, window_s, hidable))

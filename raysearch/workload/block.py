@@ -4,6 +4,7 @@ Every size is a number, or an array with one for each layout. Layers fill a bloc
 After that it is only read.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -63,6 +64,8 @@ class Operator:
     shape: tuple[Num, ...]
     precision: Dtype
     calls: Calls
+    awaited: bool = False
+    """Whether the host has just read a result back, so that the device waits for each launch."""
 
 
 class Group(NamedTuple):
@@ -103,6 +106,8 @@ class Collective:
     """The matrix work that runs while it does, and can hide it."""
     exposed_share: Num = 0
     """The part of it that nothing can hide, such as the first of the pieces that it is cut into."""
+    share_sent: Callable[[Num], Num] | None = None
+    """If a row goes only once to each place: the part of the payload that is sent, by the count of places."""
 
 
 @dataclass
@@ -138,6 +143,8 @@ class Module:
     host_work: list[HostWork] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
+    graphed: bool = False
+    """Whether a CUDA graph replays its kernels, so that the host launches none of them."""
 
     @property
     def work(self) -> list[Operator | Collective | HostWork]:
