@@ -25,7 +25,9 @@ def p_norm(a: Floats, b: Floats, power: float) -> Floats:
     return norm
 
 
-def smooth_maximum(parts: Floats, first: slice, second: slice, sharpness: float) -> Floats:
+def smooth_maximum(
+    parts: Floats, first: slice | list[int], second: slice | list[int], sharpness: float
+) -> Floats:
     """Scale two groups of columns that run side by side, so that together they sum to the slower.
 
     The slower is a p-norm: at sharpness 1 the groups simply add, and a large one is their maximum.

@@ -75,7 +75,7 @@ def _in_table(
         try:
             run = parse_run(row, features).overridden(per_node, memory_gib)
             device = hardware or _hardware_named_in(row, run.device or "", notes)
-            yield run_id(row), _Asked(device, run, run.not_modelled)
+            yield run_id(row), _Asked(run.network_of(device), run, run.not_modelled)
         except CellError as error:
             yield run_id(row), str(error)
 

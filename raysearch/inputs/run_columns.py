@@ -25,6 +25,7 @@ _OTHERS = {
     "device": "device_name device_type gpu gpu_type gpu_name gpu_model npu npu_type accelerator hardware",
     "world_size": "gpus num_gpus n_gpus ngpus gpu_count npus num_npus devices num_devices",
     "devices_per_node": "gpus_per_node npus_per_node nproc_per_node",
+    "nvlink_domain": "nvlink_domain_size nvl_domain nvl_domain_size superpod_size",
     "device_memory_gib": "gpu_memory_gib",
     "num_layers": "layers n_layers n_layer num_hidden_layers",
     "hidden_size": "hidden hidden_dim d_model n_embd",

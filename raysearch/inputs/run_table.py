@@ -13,7 +13,7 @@ from raysearch.inputs.run_columns import IN_OTHER_UNITS, SYNONYMS
 from raysearch.inputs.run_features import framework_of, with_features
 from raysearch.inputs.run_notes import settings_in
 from raysearch.inputs.sheet import CellError, Row, read_sheet
-from raysearch.job import Experts, FrameworkOptions, LatentAttention, Layout, Model, Workload
+from raysearch.job import Experts, FrameworkOptions, Hardware, LatentAttention, Layout, Model, Workload
 from raysearch.job.dimension import Dimension
 from raysearch.job.framework_options import NpuKernels
 from raysearch.job.job import TORCH_DTYPE_NAMES
@@ -50,7 +50,7 @@ _KNOWN = frozenset(
         *("ffn_hidden_size", "num_query_groups", "head_dim", "gated_mlp", "tied_embeddings", "mtp_layers"),
         *("shared_ffn_hidden_size", "shared_experts", "leading_dense_layers", "latent_attention"),
         *("dtype", "grad_dtype", "routing_spread", "recompute_method", "distributed_optimizer"),
-        *("features", "precision", "framework"),
+        *("features", "precision", "framework", "nvlink_domain"),
     }
 )
 
@@ -66,6 +66,16 @@ class TableRun:
     not_modelled: tuple[str, ...]
     unknown: tuple[str, ...] = ()
     """Those of its words that are not known at all."""
+    nvlink_domain: int | None = None
+
+    def network_of(self, hardware: Hardware) -> Hardware:
+        """That hardware with the row's own NVLink domain or superpod."""
+        return hardware.with_domain(self.nvlink_domain) if self.nvlink_domain else hardware
+
+    def crossed_other_links(self, hardware: Hardware) -> bool:
+        """Whether its domain is not that hardware's, and it was large enough for that to matter."""
+        own, usual = self.nvlink_domain, hardware.domain
+        return own is not None and own != usual and self.layout.world_size > min(own, usual)
 
     @property
     def names_features(self) -> bool:
@@ -136,9 +146,13 @@ def parse_run(row: Row, features: Sequence[str] = ()) -> TableRun:
         **_wholes(row, "seq_length", "global_batch_size"),
     )
     per_node, memory_gib = row.whole("devices_per_node"), row.real("device_memory_gib")
-    for name, value in (("devices_per_node", per_node), ("device_memory_gib", memory_gib)):
+    domain = row.whole("nvlink_domain")
+    sizes = {"devices_per_node": per_node, "device_memory_gib": memory_gib, "nvlink_domain": domain}
+    for name, value in sizes.items():
         if value is not None and not 0 < value < 2**24:
             raise CellError(f"{row.where(name)} is {value:g}, which is out of range")
+    if domain and per_node and domain % per_node:
+        raise CellError(f"{row.where('nvlink_domain')} is {domain}, which is not whole nodes of {per_node}")
     device = row.text("device")
     memory_gib = memory_gib or memory_named_in(device or "")
     ends = _ends(row)
@@ -147,7 +161,7 @@ def parse_run(row: Row, features: Sequence[str] = ()) -> TableRun:
         layout = recorded_layout(workload, layout, args, ends)
     except InputError as error:
         raise CellError(f"row {row.number}: {error}") from error
-    return TableRun(row, workload, layout, device, per_node, memory_gib, not_modelled, unknown)
+    return TableRun(row, workload, layout, device, per_node, memory_gib, not_modelled, unknown, domain)
 
 
 def _wholes(row: Row, *names: str) -> dict[str, Any]:

@@ -1,13 +1,25 @@
 """A kind of device and its links. The figures are priors: measurements replace them."""
 
+from itertools import pairwise
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from raysearch.job.value import Positive, Size, Value, omit_when_unset
 
 GIB = 2**30
 DeviceKind = Literal["cpu", "cuda", "npu"]
+
+
+def equal_share(nodes: int, room: int) -> int:
+    """The nodes that a job takes of each rack that has room for so many.
+
+    Schedulers give it the same number in each, such as 16 of an NVL72's 18 for a job of 64. Where that would
+    leave half of each rack unused, it fills them one by one.
+    """
+    if nodes <= room:
+        return room
+    return next((share for share in range(room, room // 2, -1) if nodes % share == 0), room)
 
 
 class Tier(Value):
@@ -20,7 +32,7 @@ class Tier(Value):
     efficiency: Positive = Field(0.8, le=1)
     """The part of that which a large collective reaches."""
     latency_us: Positive | None = None
-    """What crossing it adds to a collective. By default, what crossing the whole network adds."""
+    """What crossing it adds to a collective. By default, one and a half times `collective_us`."""
 
     _serialize = omit_when_unset("latency_us")
 
@@ -86,6 +98,8 @@ class Hardware(Value):
     """How long the device waits in each micro-batch, while its host reads the loss and the next batch."""
     collective_us: Positive = 10.0
     """Time of the smallest collective between two devices in a node."""
+    network_us: Positive | None = None
+    """What crossing the network adds to that. By default, one and a half times as much again."""
     overlap_cost: float = Field(0.3, ge=0, le=1)
     """The part of a hidden collective's time that the computation beside it loses."""
     workspace_mib: float = Field(70, ge=0)
@@ -101,14 +115,54 @@ class Hardware(Value):
     run_noise: Positive = 0.01
     """Relative standard deviation of the step time between identical runs."""
 
-    _serialize = omit_when_unset("tiers", "fp8_tflops", "fp4_tflops")
+    _serialize = omit_when_unset("tiers", "network_us", "fp8_tflops", "fp4_tflops")
+
+    @field_validator("tiers")
+    @classmethod
+    def _nested(cls, tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
+        tiers = tuple(sorted(tiers, key=lambda tier: tier.devices))
+        for inner, outer in pairwise(tier.devices for tier in tiers):
+            if outer == inner or outer % inner:
+                raise ValueError(f"one of {outer} devices does not hold two or more whole ones of {inner}")
+        return tiers
+
+    def tiers_problem(self) -> str | None:
+        """What is wrong with tiers that a user gave. It is no validator, as a run may find smaller nodes."""
+        per_node = self.devices_per_node
+        for tier in self.tiers:
+            if tier.devices == per_node or tier.devices % per_node:
+                return (
+                    f"a tier of {tier.devices} devices does not hold two or more whole nodes of {per_node}. "
+                    "`devices` counts devices, not nodes, and a node's own links are intra_node_gb_per_s"
+                )
+        return None
+
+    @property
+    def domain(self) -> int:
+        """How many devices reach each other as fast as those of a node: an NVLink domain, or a superpod."""
+        fast = (tier.devices for tier in self.tiers if tier.gb_per_s >= self.intra_node_gb_per_s)
+        return max(fast, default=self.devices_per_node)
+
+    def with_domain(self, devices: int) -> "Hardware":
+        if devices == self.domain:
+            return self
+        around = [t for t in self.tiers if t.devices > max(devices, self.domain) and t.devices % devices == 0]
+        like = next((tier for tier in self.tiers if tier.devices == self.domain), self.network()[0])
+        domain = [like.replace(devices=devices)]
+        return self.replace(tiers=(*(domain if devices > self.devices_per_node else ()), *around))
 
     def network(self, devices_per_node: int | None = None) -> list[Tier]:
         """Every tier, from a node up to the whole cluster."""
         per_node = devices_per_node or self.devices_per_node
         node = Tier(devices=per_node, gb_per_s=self.intra_node_gb_per_s, efficiency=self.link_efficiency)
-        cluster = Tier(devices=2**24, gb_per_s=self.inter_node_gb_per_s, efficiency=self.network_efficiency)
-        return [node, *sorted(self.tiers, key=lambda tier: tier.devices), cluster]
+        cluster = Tier(
+            devices=2**24,
+            gb_per_s=self.inter_node_gb_per_s,
+            efficiency=self.network_efficiency,
+            latency_us=self.network_us,
+        )
+        of_whole_nodes = (t.replace(devices=max(t.devices // per_node, 1) * per_node) for t in self.tiers)
+        return [node, *of_whole_nodes, cluster]
 
     def peak_flops(self, dtype: str) -> float:
         """FLOP/s."""
