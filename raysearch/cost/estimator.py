@@ -11,7 +11,7 @@ from predictors.calibration import StepTimeRegressor
 from predictors.memory import MemoryRegressor
 from raysearch.cost.costs import Costs
 from raysearch.cost.critical_path import CriticalPath, Pipeline, sharpness
-from raysearch.cost.evidence import RunGroup, group_runs, memory_rows
+from raysearch.cost.evidence import RunGroup, group_runs, memory_rows, teaches
 from raysearch.cost.memory import host_bytes, memory_parts
 from raysearch.cost.own_runs import OwnRuns, WholeRun, job_key, typical
 from raysearch.cost.terms import HOST, STEP_HOST, TERMS, prior_covariance
@@ -43,7 +43,8 @@ class Estimator:
     """With no measurements it answers from the hardware's preset alone."""
 
     def __init__(self, hardware: Hardware, dtype: str, measurements: Sequence[Measurement] = ()) -> None:
-        self.hardware = hardware
+        """`dtype` is that of the job's products, `Workload.precision`."""
+        self.hardware, self.dtype = hardware, dtype
         self.timing = Timing(hardware, measurements)
         self.probed = self.timing.probed(dtype)
         self._fit_runs(measurements)
@@ -60,7 +61,8 @@ class Estimator:
         return other
 
     def _fit_runs(self, measurements: Sequence[Measurement]) -> None:
-        groups = [(group, self._group_costs(group)) for group in group_runs(measurements)]
+        own = (each for each in group_runs(measurements) if teaches(each.workload, self.dtype))
+        groups = [(group, self._group_costs(group)) for group in own]
         self.memory = MemoryRegressor(spread=self.hardware.memory_spread).fit(
             *memory_rows(groups, self.hardware)
         )

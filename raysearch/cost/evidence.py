@@ -50,6 +50,11 @@ class RunGroup:
         )
 
 
+def teaches(run: Workload, precision: str) -> bool:
+    """A run in FP8 or FP4 teaches only jobs in the same. Its fit would move the terms that they share too."""
+    return not run.is_narrow or run.precision == precision
+
+
 def _as_it_ran(workload: Workload, outcome: Outcome) -> Workload:
     """A trial goes without high availability, and so without its copy of the optimizer's state."""
     features = workload.stack.features

@@ -23,7 +23,7 @@ def job_key(workload: Workload) -> Hashable:
     model = workload.model
     experts = model.experts and (model.experts.count, model.experts.topk, model.experts.ffn_hidden_size)
     attention = (model.hidden_size, model.num_attention_heads, model.kv_heads)
-    batch = (workload.seq_length, workload.global_batch_size, workload.dtype)
+    batch = (workload.seq_length, workload.global_batch_size, workload.dtype, workload.precision)
     kind = _OTHER_KINDS_OF_JOB.intersection(feature_settings(workload.stack.features))
     return model.num_layers, attention, experts or model.ffn_hidden_size, model.vision, batch, kind
 

@@ -20,6 +20,10 @@ class State(NamedTuple):
     visiting: Floats
     """The part of what is on the host that the update has on the device at once."""
 
+    def with_weight_copies(self, size_bytes: Floats) -> "State":
+        by_name = self.by_name | {"weights": self.by_name["weights"] + size_bytes}
+        return self._replace(by_name=by_name, persistent=self.persistent + size_bytes)
+
 
 def state_of(workload: Workload, x: Layouts, replicas: Num, counts: Mapping[bool, Sequence[Floats]]) -> State:
     """`counts` are the dense and the routed experts' parameters, by whether they are trained."""

@@ -7,7 +7,7 @@ from raysearch.job.layouts import Floats
 _LINK_PARTS = ("latency", "node", "network")
 # First the device's terms during the pipeline, then the host's, then those that follow the pipeline.
 TERMS = (
-    *("matmul", "attention", "memory", "kernel", "loss"),
+    *("matmul", "attention", "memory", "kernel", "narrow matmul", "cast", "loss"),
     *(f"{purpose} {part}" for purpose in ("tp", "cp", "ep", "pp") for part in _LINK_PARTS),
     "contention",
     "swap",
@@ -15,7 +15,7 @@ TERMS = (
     *(f"dp {part}" for part in _LINK_PARTS),
     *("optimizer", "optimizer swap", "step host"),
 )
-MATMUL, ATTENTION, MEMORY, KERNEL, LOSS = range(5)
+MATMUL, ATTENTION, MEMORY, KERNEL, NARROW_MATMUL, CAST, LOSS = range(7)
 CONTENTION, HOST, OPTIMIZER, STEP_HOST = map(TERMS.index, ("contention", "host", "optimizer", "step host"))
 SWAP, OPTIMIZER_SWAP = map(TERMS.index, ("swap", "optimizer swap"))
 
@@ -33,9 +33,11 @@ def prior_covariance(probed: set[str], preset_spread: float = 1) -> Floats:
 
     causes = [
         (TERMS, spread("operators", 0.08, 0.05)),
-        (("matmul", "attention", "loss"), spread("operators", 0.1, 0.04)),
+        (("matmul", "attention", "narrow matmul", "loss"), spread("operators", 0.1, 0.04)),
+        (("narrow matmul",), spread("narrow products", 0.15, 0.05)),
+        (("cast",), 0.4),
         (("attention",), spread("operators", 0.3, 0.1)),
-        (("memory", "optimizer"), spread("operators", 0.2, 0.2)),
+        (("memory", "cast", "optimizer"), spread("operators", 0.2, 0.2)),
         (("memory",), 0.15),
         # Frameworks differ most in how they compute the logits and the loss.
         (("loss",), spread("operators", 0.4, 0.1)),

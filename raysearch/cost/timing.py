@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,22 @@ import numpy as np
 from predictors.communication import CommunicationTimeRegressor
 from predictors.operators import OperatorTimeRegressor
 from raysearch.cost.links import members_by_tier
-from raysearch.cost.terms import ATTENTION, CONTENTION, HOST, KERNEL, MATMUL, MEMORY, SWAP, TERMS, link_terms
+from raysearch.cost.terms import (
+    ATTENTION,
+    CAST,
+    CONTENTION,
+    HOST,
+    KERNEL,
+    MATMUL,
+    MEMORY,
+    NARROW_MATMUL,
+    SWAP,
+    TERMS,
+    link_terms,
+)
 from raysearch.job import DTYPE_BYTES, Hardware
 from raysearch.job.layouts import Floats, Ints, Num
+from raysearch.job.precision import NARROW_BYTES, is_microscaling, peak_flops, speed_up
 from raysearch.journal.records import (
     CollectiveProbe,
     CollectiveTiming,
@@ -26,6 +40,8 @@ from raysearch.workload.operators import KINDS
 FORWARD, BACKWARD = range(2)
 _COLLECTIVES = CommunicationTimeRegressor.KINDS
 _LAUNCHES_PER_COLLECTIVE = 3
+# Places among an operator's parts.
+_KERNELS, _LAUNCHES = 1, 3
 # A copy engine takes no cores, but the streams wait for each other's events. Assumed.
 _HIDDEN_COPY_COST = 0.1
 
@@ -90,18 +106,28 @@ class Timing:
         ).fit(table[:, :-1], table[:, -1])
 
     def probed(self, dtype: str) -> set[str]:
-        """Which of operators, node and network rest on measurements."""
-        return self._links | ({"operators"} if self._timings.get(("linear", dtype)) else set())
+        """Which of operators, narrow products, node and network rest on measurements."""
+        is_narrow = dtype in NARROW_BYTES
+        causes = {"operators": self._half if is_narrow else dtype, "narrow products": is_narrow and dtype}
+        return self._links | {cause for cause, own in causes.items() if self._timings.get(("linear", own))}
+
+    @property
+    def _half(self) -> str:
+        """The 16-bit type of the operators beside narrow products."""
+        probed = {dtype for (_, dtype), timings in self._timings.items() if timings}
+        return "fp16" if "fp16" in probed and "bf16" not in probed else "bf16"
 
     def peak_flops(self, dtype: str) -> float:
         """FLOP/s for MFU. On a CPU, whose peak is not known, the fastest probed product stands in."""
         probed = self._timings.get(("linear", dtype)) if self.hardware.device == "cpu" else None
         rates = (2 * math.prod(shape) / timing.forward_s for shape, timing in probed or ())
-        return max(rates, default=self.hardware.peak_flops(dtype))
+        return max(rates, default=peak_flops(self.hardware, dtype))
 
     def features(self, kind: str, dtype: str, shapes: Floats) -> list[Floats]:
         """The predictor's X for each pass, from shapes of one kind, one in each row."""
-        demands = KINDS[kind].demand(self.hardware, DTYPE_BYTES[dtype], *shapes.T)
+        # Of a narrow product's three matrices, the result is 16 bits wide.
+        element_bytes = DTYPE_BYTES.get(dtype) or (2 * NARROW_BYTES[dtype] + 2) / 3
+        demands = KINDS[kind].demand(self.hardware, element_bytes, *shapes.T)
         return [_table([[*demand, *shapes.T]], [len(shapes)]).T for demand in demands]
 
     def operator(self, kind: str, dtype: str, direction: int) -> OperatorTimeRegressor:
@@ -114,12 +140,16 @@ class Timing:
                 if (seconds := (timing.forward_s, timing.backward_s)[direction]) > 0
             ]
             table = np.reshape(rows, (-1, len(KINDS[kind].shape) + 1)).astype(float)
-            flops_per_s = hardware.peak_flops(dtype) * hardware.compute_efficiency
+            wide = self._half if dtype in NARROW_BYTES else dtype
+            flops_per_s = hardware.peak_flops(wide) * hardware.compute_efficiency
             bytes_per_s = hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency
             if not rows:
                 # A profile lacks some kinds. They run on the same cores and memory as those that it has.
-                flops_per_s = 2 * self._rate_when_large("linear", dtype) or flops_per_s
-                bytes_per_s = self._rate_when_large("stream", dtype) or bytes_per_s
+                flops_per_s = 2 * self._rate_when_large("linear", wide) or flops_per_s
+                bytes_per_s = self._rate_when_large("stream", wide) or bytes_per_s
+            if dtype != wide:
+                probed = 0 if rows else 2 * self._rate_when_large("linear", dtype)
+                flops_per_s = probed or flops_per_s * speed_up(hardware, dtype)
             if "attention" in kind:
                 flops_per_s *= hardware.attention_efficiency / hardware.compute_efficiency
             self._operators[kind, dtype, direction] = OperatorTimeRegressor(
@@ -158,12 +188,19 @@ class Timing:
         by_kind, calls = defaultdict(list), []
         for table, (block, world_size) in zip(tables, blocks, strict=True):
             for operator in block.operators:
-                by_kind[operator.kind, operator.precision].append((table, operator))
+                if operator.precision != "transposed" or not is_microscaling(self.hardware):
+                    by_kind[operator.kind, operator.precision].append((table, operator))
+            # Narrow products are over sooner, and hide less.
+            narrow = next((op.precision for op in block.operators if op.precision in NARROW_BYTES), None)
+            quicker = speed_up(self.hardware, narrow) if narrow else 1
             for work in (work for module in block for work in module.host_work):
-                self._add_host_work(table, work)
+                self._add_host_work(table, replace(work, overlap_flops=work.overlap_flops / quicker))
             if any(module.kind == "cross entropy" for module in block):
                 table[FORWARD, KERNEL] += self.hardware.micro_batch_us * 1e-6
-            calls += [(table, call, world_size) for call in block.collectives]
+            for call in block.collectives:
+                if narrow and call.group.purpose != "cp":
+                    call = replace(call, overlap_flops=call.overlap_flops / quicker)
+                calls.append((table, call, world_size))
         for (kind, precision), operators in by_kind.items():
             self._add_operators(kind, precision, operators)
         if calls:
@@ -184,19 +221,25 @@ class Timing:
     def _add_operators(self, name: str, precision: str, entries: Sequence[tuple[Floats, Operator]]) -> None:
         kind, widths = KINDS[name], [table.shape[-1] for table, _ in entries]
         terms = (ATTENTION if "attention" in name else MATMUL, KERNEL, MEMORY, HOST)
+        # A transpose is made by a kernel that runs anyway.
+        is_launched = precision != "transposed"
+        if precision not in DTYPE_BYTES and name == "stream":
+            terms, precision = (CAST, CAST, CAST, HOST), self._half
+        elif precision not in DTYPE_BYTES:
+            terms = (NARROW_MATMUL, NARROW_MATMUL, NARROW_MATMUL, HOST)
 
         def predicted(shapes: Floats) -> Floats:
             found = []
             for direction, X in enumerate(self.features(name, precision, shapes.T)[: 1 + kind.has_backward]):
                 flops, idle, memory, kernel = self.operator(name, precision, direction).contributions(X).T
-                found.append([flops, idle + kernel, memory, X[:, 3]])
+                found.append([flops, idle + kernel * is_launched, memory, X[:, 3] * is_launched])
             return np.array(found)
 
         parts = _once_for_repeats(predicted, _table([operator.shape for _, operator in entries], widths))
         for (table, operator), own in zip(entries, np.split(parts, np.cumsum(widths)[:-1], -1), strict=True):
             calls = operator.calls
             if operator.awaited:
-                own[:, terms.index(KERNEL)] += own[:, terms.index(HOST)] * self.hardware.launch_us * 1e-6
+                own[:, _KERNELS] += own[:, _LAUNCHES] * self.hardware.launch_us * 1e-6
             _add(table[FORWARD], terms, own[FORWARD], calls.forward)
             _add(
                 table[BACKWARD], terms, own[FORWARD], calls.recompute if kind.has_backward else calls.backward

@@ -7,8 +7,10 @@ from pydantic import Field, model_validator
 
 from raysearch.job.framework_options import FrameworkOptions
 from raysearch.job.hardware import DeviceKind, Hardware
+from raysearch.job.layout import feature_settings
 from raysearch.job.limit import Limit
 from raysearch.job.model import Model
+from raysearch.job.precision import Narrow
 from raysearch.job.value import Size, Value
 
 Dtype = Literal["fp32", "bf16", "fp16"]
@@ -51,6 +53,17 @@ class Workload(Value):
     def tokens(self) -> int:
         """Tokens in an optimizer step."""
         return self.seq_length * self.global_batch_size
+
+    @property
+    def precision(self) -> Dtype | Narrow:
+        """Of the layers' linear products."""
+        kept = feature_settings(self.stack.features)
+        precision: Dtype | Narrow = kept.get("precision", self.dtype)
+        return "blockwise fp8" if (precision, kept.get("fp8_recipe")) == ("fp8", "blockwise") else precision
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.precision != self.dtype
 
     @property
     def grad_dtype(self) -> Dtype:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from raysearch.errors import InputError
 from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
+from raysearch.job.precision import Narrow
 from raysearch.journal.checks import Readings
 
 FORMAT = 1
@@ -47,7 +48,7 @@ class OperatorProbe(Value):
     op: str
     """A key of `workload.operators.KINDS`, which names the parts of the shape."""
     shape: tuple[int, ...]
-    dtype: Dtype
+    dtype: Dtype | Narrow
 
     def __str__(self) -> str:
         return f"{self.op} {'x'.join(map(str, self.shape))}"

@@ -12,9 +12,12 @@ import numpy as np
 
 from raysearch.job import DTYPE_BYTES, Dtype
 from raysearch.job.layouts import Num
+from raysearch.job.precision import NARROW_BYTES, Narrow
 from raysearch.journal.records import CollectiveKind
 
-Precision = Dtype | Literal["byte"]
+Precision = Dtype | Narrow | Literal["byte", "transposed"]
+"""transposed: a second copy in FP8, which only devices that cannot read the first by columns make."""
+_BYTES = {**DTYPE_BYTES, **NARROW_BYTES}
 Lifetime = Literal[
     "saved",
     "temporary",
@@ -33,7 +36,7 @@ buffer: kept for good and shared by all layers, so that only the largest counts.
 staging: held for the layers that are running, as gathered weights or prefetched tensors are. A stage has one
 layer's, however many layers and micro-batches it has.
 placeholder: kept for good by fused kernels, and shared by the layers of one kind.
-persistent: weights, gradients and the optimizer's state.
+persistent: weights, gradients and the optimizer's state. In a layer, further copies of its weights.
 update: from the optimizer's step until the next step begins.
 on host: as saved, or in a parameter's state as persistent, but in the host's memory.
 """
@@ -62,7 +65,8 @@ class Operator:
     kind: str
     """A key of `operators.KINDS`, which names the parts of the shape."""
     shape: tuple[Num, ...]
-    precision: Dtype
+    precision: Precision
+    """A stream in a narrow one is a cast."""
     calls: Calls
     awaited: bool = False
     """Whether the host has just read a result back, so that the device waits for each launch."""
@@ -92,7 +96,7 @@ class Tensor:
 
     @property
     def bytes(self) -> Num:
-        return self.elements * DTYPE_BYTES.get(self.precision, 1)
+        return self.elements * _BYTES.get(self.precision, 1)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from raysearch.job.submodels import Mode, SubModel, submodels
 from raysearch.workload.block import Block, Calls
 from raysearch.workload.builder import Builder
 from raysearch.workload.features import with_features
+from raysearch.workload.features.precision import bf16_layers
 from raysearch.workload.footprint import footprint
 from raysearch.workload.layers.attention import Attention
 from raysearch.workload.layers.experts import routed_experts, router_and_shared_experts
@@ -89,8 +90,20 @@ class _Repeated:
             module.parameters = []
 
 
-def _language_layers(model: Model) -> list[tuple[str, tuple[Describe, ...]]]:
+@dataclass(frozen=True)
+class _In16Bits:
+    """A sublayer whose products stay wide, in a job whose others are narrow."""
+
+    describe: Describe
+
+    def __call__(self, b: Builder) -> None:
+        b.kept.pop("precision", None)
+        self.describe(b)
+
+
+def _language_layers(workload: Workload) -> list[tuple[str, tuple[Describe, ...]]]:
     """The entry, each layer and the head, as the name of its kind and its sublayers."""
+    model, (first, last) = workload.model, bf16_layers(workload)
     attention: Describe = latent_attention if model.latent_attention else Attention()
     layers: list[tuple[str, tuple[Describe, ...]]] = [("dense", (attention, dense_mlp))] * model.dense_layers
     layers += [("experts", (attention, router_and_shared_experts, routed_experts))] * (
@@ -104,6 +117,9 @@ def _language_layers(model: Model) -> list[tuple[str, tuple[Describe, ...]]]:
     )
     again = tuple(map(_Repeated, mtp)) if model.mtp_repeated else mtp
     depths = mtp + again * (model.mtp_layers - 1) if model.mtp_layers else ()
+    for n, (name, parts) in enumerate(layers):
+        if not first <= n < len(layers) - last:
+            layers[n] = f"{name} in 16 bits", tuple(map(_In16Bits, parts))
     return [("embedding", (Embedding(),)), *layers, ("loss", (*depths, Loss()))]
 
 
@@ -150,7 +166,7 @@ def describe(workload: Workload) -> Description:
     start = 0
     for sub in reversed(submodels(workload)):
         listed = (
-            _encoder_layers(sub, workload.model.hidden_size) if sub.vision else _language_layers(sub.model)
+            _encoder_layers(sub, workload.model.hidden_size) if sub.vision else _language_layers(sub.workload)
         )
         end = start + sub.model.num_layers
         for number, (name, parts) in enumerate(dict.fromkeys(listed)):

@@ -24,6 +24,10 @@ class Footprint(NamedTuple):
     """What is saved on the host."""
     staging_bytes: Num = 0
     placeholder_bytes: Num = 0
+    weight_copies_bytes: Num = 0
+    """What narrow copies of the weights add to them."""
+    transposed_bytes: Num = 0
+    """The part of that which is transposed copies."""
     largest_parameter: Num = 0
     buffer_bytes: Num = 0
     peak_bytes: Num = 0
@@ -71,6 +75,8 @@ def footprint(block: Block) -> Footprint:
         host_bytes=block.bytes("on host"),
         staging_bytes=block.bytes("staging"),
         placeholder_bytes=block.bytes("placeholder"),
+        weight_copies_bytes=block.bytes("persistent"),
+        transposed_bytes=sum(each.bytes for each in block.tensors if each.precision == "transposed"),
         largest_parameter=largest,
         buffer_bytes=buffer,
         peak_bytes=peak,

@@ -47,7 +47,7 @@ class Kind:
         return (1 - self.weight_share) * calls.input_gradient + self.weight_share * calls.weight_gradient
 
 
-def _product(hardware: Hardware, e: int, m: Num, k: Num, n: Num, batch: Num = 1) -> Demand:
+def _product(hardware: Hardware, e: float, m: Num, k: Num, n: Num, batch: Num = 1) -> Demand:
     flops, idle = 2.0 * batch * m * k * n, 0
     if hardware.cores > 1:
         # The output is cut into tiles, which run in waves of one to a core. The library takes the best cut.
@@ -60,7 +60,7 @@ def _product(hardware: Hardware, e: int, m: Num, k: Num, n: Num, batch: Num = 1)
     return Demand(flops, idle, e * batch * (m * k + k * n + m * n))
 
 
-def _matmul(hardware: Hardware, e: int, batch: Num, m: Num, k: Num, n: Num) -> tuple[Demand, Demand]:
+def _matmul(hardware: Hardware, e: float, batch: Num, m: Num, k: Num, n: Num) -> tuple[Demand, Demand]:
     to_input = _product(hardware, e, m, n, k, batch)
     to_weight = _product(hardware, e, k, m, n, batch)
     backward = Demand(*(a + b for a, b in zip(to_input, to_weight, strict=True)))
@@ -68,7 +68,7 @@ def _matmul(hardware: Hardware, e: int, batch: Num, m: Num, k: Num, n: Num) -> t
 
 
 def _attention(
-    hardware: Hardware, e: int, batch: Num, heads: Num, kv_heads: Num, queries: Num, keys: Num, width: Num
+    hardware: Hardware, e: float, batch: Num, heads: Num, kv_heads: Num, queries: Num, keys: Num, width: Num
 ) -> tuple[Demand, Demand]:
     # The causal mask spares a triangle, except for the tiles on its edge.
     seen, timed_width = keys - queries / 2, np.maximum(width, hardware.attention_least_width)
@@ -81,7 +81,7 @@ def _attention(
 
 
 def _full_attention(
-    hardware: Hardware, e: int, batch: Num, heads: Num, length: Num, width: Num
+    hardware: Hardware, e: float, batch: Num, heads: Num, length: Num, width: Num
 ) -> tuple[Demand, Demand]:
     flops = 4.0 * batch * heads * width * length * length
     idle = flops * (np.ceil(length / _TILE) * _TILE / length - 1) * (hardware.cores > 1)
@@ -96,31 +96,31 @@ def _elementwise(
 ) -> Callable[..., tuple[Demand, Demand]]:
     """A memory-bound operator. Each pass is (times that it moves a tensor of its shape, kernels)."""
 
-    def demand(hardware: Hardware, e: int, *shape: Num) -> tuple[Demand, Demand]:
+    def demand(hardware: Hardware, e: float, *shape: Num) -> tuple[Demand, Demand]:
         size = e * math.prod(shape)
         return Demand(0, 0, forward[0] * size, forward[1]), Demand(0, 0, backward[0] * size, backward[1])
 
     return demand
 
 
-def _embedding(hardware: Hardware, e: int, rows: Num, vocab: Num, width: Num) -> tuple[Demand, Demand]:
+def _embedding(hardware: Hardware, e: float, rows: Num, vocab: Num, width: Num) -> tuple[Demand, Demand]:
     # Its gradient is as large as the whole table.
     return Demand(0, 0, 2 * e * rows * width), Demand(0, 0, e * (vocab + 3 * rows) * width, 8)
 
 
-def _cross_entropy(hardware: Hardware, e: int, rows: Num, vocab: Num) -> tuple[Demand, Demand]:
+def _cross_entropy(hardware: Hardware, e: float, rows: Num, vocab: Num) -> tuple[Demand, Demand]:
     cast = 0 if e == 4 else 4 + e
     return Demand(0, 0, (32 + cast) * rows * vocab, 20), Demand(0, 0, (8 + cast) * rows * vocab, 8)
 
 
 def _route(
-    hardware: Hardware, e: int, rows: Num, experts: Num, topk: Num, width: Num
+    hardware: Hardware, e: float, rows: Num, experts: Num, topk: Num, width: Num
 ) -> tuple[Demand, Demand]:
     moved = 6 * e * rows * topk * width / hardware.indexed_efficiency + 40 * rows * experts
     return Demand(0, 0, moved, 20), Demand(0, 0, moved, 10)
 
 
-def _adam(hardware: Hardware, e: int, elements: Num) -> tuple[Demand, Demand]:
+def _adam(hardware: Hardware, e: float, elements: Num) -> tuple[Demand, Demand]:
     """The gradient norm, clipping, Adam, and the copy back to half precision."""
     return Demand(0, 0, (48 + 6 * (e < 4)) * elements, 4), _NOTHING
 

@@ -41,6 +41,7 @@ def step_end(workload: Workload, x: Layouts, dense: Num, experts: Num, shared: N
         b.collective("all_reduce", group, b.tensor("gradients", count, precision), Calls(forward=count > 0))
 
     b.begin("update", "update")
+    b.module.config = dense + experts
     # The gradient buffer is zeroed, and scaled before it is reduced.
     b.operator("stream", ((dense + experts) * workload.grad_bytes * np.where(x.dp * x.cp > 1, 3, 1),), ONCE)
     b.operator("adam", (np.maximum(dense + experts, 1),), ONCE)

@@ -13,15 +13,19 @@ def _above(flag: str, other: str, default: float) -> Callable[[Arguments], bool]
 
 UNMODELLED = (
     Unmodelled(
-        "FP8 and FP4",
-        "fp8-format fp8=.+ fp4-format fp4=.+ fp8-param-gather fp4-param-gather te-precision-config-file "
-        "kitchen-config-file kitchen-recipe-number",
-        settings="fp8-* fp4-* *-fp8-wgrad no-use-gmm-fp8 first-last-layers-bf16 num-layers-at-*-in-bf16 "
-        "reuse-grad-buf-for-mxfp8-param-ag moe-router-padding-for-* te-gmm-mode",
+        "Recipes of your own for FP8 and FP4",
+        "fp8-recipe=custom fp4-recipe=custom te-precision-config-file kitchen-config-file "
+        "kitchen-recipe-number",
         # A cached copy of the weights, and its transpose, take a byte each.
         state=(0.8, 1.3),
-        activations=(0.55, 1),
+        activations=(0.55, 1.3),
         doubt=0.3,
+    ),
+    Unmodelled(
+        "FP8 in attention or the logits, or none in the weights' gradients",
+        "fp8-dot-product-attention fp8-multi-head-attention fp8-output-proj no-fp8-wgrad",
+        settings="fp8-* fp4-* *-fp8-wgrad moe-router-padding-for-* te-gmm-mode",
+        activations=(0.85, 1.15),
     ),
     Unmodelled(
         "Quantization-aware training",
