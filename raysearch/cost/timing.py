@@ -10,7 +10,7 @@ import numpy as np
 
 from predictors.communication import CommunicationTimeRegressor
 from predictors.operators import OperatorTimeRegressor
-from raysearch.cost.links import members_by_tier
+from raysearch.cost.links import fitted_collectives, members_by_tier
 from raysearch.cost.terms import (
     ATTENTION,
     CAST,
@@ -81,7 +81,7 @@ class Timing:
         self.hardware = hardware
         self._timings: dict[tuple[str, str], list[tuple[tuple[int, ...], OperatorTiming]]] = defaultdict(list)
         self._operators: dict[tuple[str, str, int], OperatorTimeRegressor] = {}
-        calls, network = [], hardware.network()
+        calls = []
         self._links = set[str]()
         for measurement in measurements:
             probe, outcome = measurement.probe, measurement.outcome
@@ -89,21 +89,8 @@ class Timing:
                 self._timings[probe.op, probe.dtype].append((probe.shape, outcome))
             if isinstance(probe, CollectiveProbe) and isinstance(outcome, CollectiveTiming):
                 self._links.add("node" if probe.nodes == 1 else "network")
-                # A probe's nodes are taken to be neighbours.
-                nodes = [
-                    min(max(tier.devices // network[0].devices, 1), probe.nodes) for tier in network[:-1]
-                ]
-                sizes = [probe.payload_bytes, probe.group_size, *(probe.per_node * n for n in nodes)]
-                calls.append([_COLLECTIVES.index(probe.op), *sizes, outcome.time_s])
-        table = np.reshape(calls, (-1, len(network) + 3))
-        node, *tiers, cluster = (1e9 * tier.gb_per_s * tier.efficiency for tier in network)
-        self.collectives = CommunicationTimeRegressor(
-            latency_s=hardware.collective_us * 1e-6,
-            node_bytes_per_s=node,
-            network_bytes_per_s=cluster,
-            mesh_size=hardware.devices_per_node if hardware.full_mesh else 0,
-            tier_bytes_per_s=tiers,
-        ).fit(table[:, :-1], table[:, -1])
+                calls.append((probe, outcome.time_s))
+        self.collectives = fitted_collectives(hardware, calls)
 
     def probed(self, dtype: str) -> set[str]:
         """Which of operators, narrow products, node and network rest on measurements."""

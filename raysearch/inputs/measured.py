@@ -264,6 +264,10 @@ class _Learner:
             if not (outcome.peak_allocated_gib or outcome.peak_reserved_gib):
                 raise CellError(f"timed on {run.device}, which differs in speed from {name}")
             outcome = outcome.replace(step_time_s=None)
+        if isinstance(outcome, RecordedRun) and run.crossed_other_links(self.hardware):
+            if not (outcome.peak_allocated_gib or outcome.peak_reserved_gib):
+                raise CellError(f"its nvlink_domain is {run.nvlink_domain}, not {self.hardware.domain}")
+            outcome = outcome.replace(step_time_s=None)
         per_node = run.devices_per_node or self.hardware.devices_per_node
         probe = TrainingProbe(
             workload=run.workload, layout=run.layout, devices_per_node=per_node, memory_gib=run.memory_gib

@@ -121,7 +121,10 @@ def read_hardware(value: str | Mapping[str, Any], base: Path = Path()) -> Hardwa
         if str(preset).lower() not in PRESETS:
             raise InputError(f"{source}: base {preset!r} is not a preset. {nearest(str(preset), PRESETS)}")
         fields = {**dict(PRESETS[str(preset).lower()]), **fields}
-    return validated(Hardware, fields, source)
+    hardware = validated(Hardware, fields, source)
+    if "tiers" in value and (problem := hardware.tiers_problem()):
+        raise InputError(f"{source}: tiers: {problem}")
+    return hardware
 
 
 def read_request(

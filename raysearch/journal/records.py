@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from raysearch.errors import InputError
 from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
 from raysearch.job.precision import Narrow
+from raysearch.job.value import omit_when_unset
 from raysearch.journal.checks import Readings
 
 FORMAT = 1
@@ -62,13 +63,18 @@ class CollectiveProbe(Value):
     group_size: int
     per_node: int
     """Members of the group in each node. Fewer than group_size means that it crosses the network."""
+    beyond: int = 0
+    """No two of its nodes share a tier of this many devices. Otherwise they are as close as they can be."""
+
+    _serialize = omit_when_unset("beyond")
 
     @property
     def nodes(self) -> int:
         return self.group_size // self.per_node
 
     def __str__(self) -> str:
-        return f"{self.op} of {self.payload_bytes} bytes, {self.group_size} ranks in {self.nodes} node(s)"
+        where = f"{self.nodes} node(s)" + (f", each in another tier of {self.beyond}" if self.beyond else "")
+        return f"{self.op} of {self.payload_bytes} bytes, {self.group_size} ranks in {where}"
 
 
 class TrainingProbe(Value):
