@@ -18,7 +18,10 @@ def _declared(base: type[Feature]) -> set[type[Feature]]:
 
 
 FEATURES = tuple(
-    sorted((kind() for kind in _declared(Feature)), key=lambda f: (not f.in_parallel_config, f.name))
+    sorted(
+        (kind() for kind in _declared(Feature)),
+        key=lambda f: (not f.in_parallel_config, not f.comes_before_savers, f.name),
+    )
 )
 """In the order in which they are chosen and applied."""
 SAVERS = tuple(each for each in FEATURES if isinstance(each, Saver))
