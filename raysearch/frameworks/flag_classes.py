@@ -123,7 +123,7 @@ WITHOUT_EFFECT = MappingProxyType(
             activation-func-clamp-value mtp-loss-scaling-factor calculate-per-token-loss""",
         "how a router chooses": """
             moe-router-load-balancing-type moe-router-score-function moe-router-pre-softmax
-            moe-router-num-groups moe-router-group-topk moe-router-topk-scaling-factor n-group topk-group
+            moe-router-topk-scaling-factor n-group topk-group
             moe-router-bias-update-rate moe-router-quantile-balancing-ema
             routed-scaling-factor norm-topk-prob moe-*-loss-coeff seq-aux use-global-aux-loss input-jitter
             moe-input-jitter-eps moe-revert-type-after-topk topk-softmax-in-fp32 router-gating-in-fp32

@@ -78,11 +78,16 @@ _OTHER_SPELLING = _pairs(
     overlap_p2p_comm_warmup_flush=overlap-p2p-communication-warmup-flush
     """
 )
+_FLEX = "moe-token-dispatcher-type=flex"
 _MODELLED_SETTINGS = MappingProxyType(
     {
         "muon-*": "optimizer=.*muon",
         "dpo-*": "stage=dpo",
         "lora-*": "lora-target-modules=.+",
+        "moe-flex-*": _FLEX,
+        "moe-*ep-num-sms": _FLEX,
+        "moe-token-drop-policy": "moe-expert-capacity-factor",
+        "cuda-graph-*": "cuda-graph-impl!=none enable-cuda-graph external-cuda-graph",
         "data-parallel-sharding-strategy": "use-megatron-fsdp use-custom-fsdp",
     }
 )
@@ -195,6 +200,8 @@ def _as_typed(name: str, text: str) -> str:
         return text.replace(" ", "")
     if name == "noop_layers" and (places := re.findall(r"\d{1,9}", text)):
         return ",".join(sorted(places, key=int))
+    if name.startswith("cuda_graph_") and (members := re.findall(r"CudaGraph[A-Za-z]+\.(\w+)", text)):
+        return " ".join(members)
     if text[:1] in ("[", "(") or text == "set()":
         items = re.findall(r"[^\s,'\"]+", text.removeprefix("set")[1:-1])
         return ("," if name == "window_size" else " ").join(items)

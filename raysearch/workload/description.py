@@ -198,7 +198,9 @@ def parameter_count(model: Model) -> int:
 
 def model_flops(workload: Workload) -> float:
     """Useful FLOPs of a step, as Megatron counts them for MFU: causal attention, and no recompute."""
-    ideal = workload.replace(stack=workload.stack.replace(flash_attention=True, fused_kernels=True))
+    dropless = [word for word in workload.stack.features if "capacity" not in word]
+    options = workload.stack.replace(flash_attention=True, fused_kernels=True, features=dropless)
+    ideal = workload.replace(stack=options)
     total = 0.0
     for count, block in describe(ideal).whole_model():
         for op in block.operators:

@@ -38,8 +38,8 @@ UNMODELLED = (
         doubt=0,
     ),
     Unmodelled(
-        "Graphs",
-        "cuda-graph-impl!=none enable-cuda-graph external-cuda-graph optimizer-cuda-graph jit-compile",
+        "Other graphs",
+        "optimizer-cuda-graph jit-compile",
         settings="cuda-graph-*",
         activations=(1, 1.15),
         shrinks=("host",),

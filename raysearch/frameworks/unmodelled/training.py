@@ -1,6 +1,5 @@
 """Kinds of training that are not modelled."""
 
-from raysearch.frameworks.switches import real_number
 from raysearch.frameworks.unmodelled.declaration import LARGE, Unmodelled
 
 UNMODELLED = (
@@ -23,18 +22,7 @@ UNMODELLED = (
     ),
     Unmodelled("Documents of a fixed length", "fix-sub-seq-length!=-1"),
     Unmodelled("Samples longer than the sequence length", "no-cut-token", activations=(1, 2)),
-    Unmodelled(
-        "Dropped tokens",
-        "moe-expert-capacity-factor moe-expert-rank-capacity-factor",
-        settings="moe-token-drop-policy",
-        activations=(0.5, 1),
-    ),
-    Unmodelled(
-        "Experts padded to their capacity",
-        "moe-pad-expert-input-to-capacity",
-        when=lambda args: real_number(args, "moe-expert-capacity-factor", 0) > 1,
-        activations=lambda args: (1, real_number(args, "moe-expert-capacity-factor", 1)),
-    ),
+    Unmodelled("A capacity for each rank", "moe-expert-rank-capacity-factor", activations=(0.5, 1)),
     Unmodelled("Routing skewed on purpose", "moe-router-force-biased", activations=(1, 1.5)),
     Unmodelled(
         "A reference or a teacher model",

@@ -26,10 +26,10 @@ class FusedPermute(Feature):
         return args.has(*self.flags) and bool(args.number("num-experts"))
 
     def transform(self, b: Builder, setting: Num) -> None:
-        assert b.model.experts
         for operator in b.module.operators:
             # The chain that routes is replaced whole. Sorting by expert takes two copies in place of three.
             operator.calls = operator.calls.times(1 - setting / (1 if operator.kind == "route" else 3))
         if b.module.name == "permute":
-            moved = (b.model.experts.topk + 1) * b.hidden
+            rows, _, topk, width = b.module.operators[0].shape
+            moved = (topk + 1) * (b.hidden if b.npu else rows * width)
             b.elementwise(moved / 4, moved / 2, count=6 * setting)

@@ -1,4 +1,5 @@
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from raysearch.job.dimension import Rule
 from raysearch.job.layouts import FULL, Layouts, Num
 from raysearch.job.limit import Limit
 from raysearch.workload import mindspeed
-from raysearch.workload.block import Calls, Collective, Module
+from raysearch.workload.block import Calls, Module
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import LayerCount, Saver
 from raysearch.workload.spans import add_to_temporaries, repeat
@@ -125,9 +126,7 @@ def _send_again(b: Builder, first: Module, setting: Num) -> None:
             operator.calls = operator.calls._replace(recompute=operator.calls.recompute + again)
         for call in [each for each in module.collectives if each.payload.name == "tokens"]:
             window = flops * (setting < _LEVEL_1)
-            module.collectives.append(
-                Collective(call.kind, call.group, call.payload, Calls(recompute=setting > 0), window)
-            )
+            module.collectives.append(replace(call, calls=Calls(recompute=setting > 0), overlap_flops=window))
 
 
 def _whole(args: Arguments, layout: Layout) -> int:

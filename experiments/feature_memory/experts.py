@@ -1,0 +1,23 @@
+"""The dispatchers, experts spread over tp, and a capacity."""
+
+from tests.mindspeed import EXPERTS
+
+_QWEN = (
+    f"{EXPERTS} --num-layers 4 --hidden-size 2048 --ffn-hidden-size 6144 --num-attention-heads 32 "
+    "--num-query-groups 4 --kv-channels 128 --qk-layernorm --num-experts 128 --moe-router-topk 8 "
+    "--moe-ffn-hidden-size 768 --vocab-size 7999 --seq-length 4096"
+)
+_EP = {"ep": 8, "zero_stage": 1, "micro_batch_size": 2}
+_TP = {"ep": 4, "tp": 2, "sequence_parallel": True, "zero_stage": 1, "micro_batch_size": 2}
+_ALL_TO_ALL = f"{_QWEN} --moe-token-dispatcher-type alltoall"
+
+MODELS = {
+    "alltoall_seq": (_QWEN, [_TP]),
+    "tp-extend-ep": (f"{_QWEN} --moe-tp-extend-ep", [_TP, _TP | {"tp": 4, "ep": 2, "recompute": "full"}]),
+    "alltoall": (_ALL_TO_ALL, [_TP, _TP | {"ep": 8, "etp": 1}]),
+    "allgather": (
+        f"{_QWEN} --moe-token-dispatcher-type allgather --fix-router",
+        [_EP, _TP, _EP | {"recompute": "full"}],
+    ),
+    "padded": (f"{_ALL_TO_ALL} --moe-expert-capacity-factor 1.5 --moe-pad-expert-input-to-capacity", [_EP]),
+}

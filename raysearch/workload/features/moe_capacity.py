@@ -1,0 +1,34 @@
+from raysearch.job import Layout
+from raysearch.job.arguments import Arguments
+from raysearch.job.dimension import in_both
+from raysearch.workload.feature import Feature
+from raysearch.workload.layers.routing import capacity_factor
+
+_FACTOR, _PAD = "moe-expert-capacity-factor", "moe-pad-expert-input-to-capacity"
+
+
+def _factor(args: Arguments) -> float:
+    """0 where no token is dropped, which a negative value also asks for."""
+    text = args.text(_FACTOR, "-1") if args.number("num-experts") else "-1"
+    return 0 if text.startswith("-") else capacity_factor(text)
+
+
+class CapacityFactor(Feature):
+    """An expert takes at most this multiple of its even share of the tokens, and the rest are dropped."""
+
+    name, spelling, is_switch = "capacity_factor", in_both(_FACTOR), False
+    changes_training = True
+    also_reads = ("moe-token-drop-policy",)
+
+    def read(self, args: Arguments, layout: Layout) -> str | int:
+        factor = _factor(args)
+        return int(factor) if factor == int(factor) else str(factor)
+
+
+class PadToCapacity(Feature):
+    """Every expert's input is padded to its capacity, so shapes are static and no rank waits for another."""
+
+    name, spelling = "pad_to_capacity", in_both(_PAD)
+
+    def read(self, args: Arguments, layout: Layout) -> bool:
+        return args.has(_PAD) and _factor(args) > 0

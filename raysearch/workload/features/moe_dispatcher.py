@@ -1,0 +1,39 @@
+from raysearch.job import Framework, Layout, Workload
+from raysearch.job.arguments import Arguments, Flags
+from raysearch.job.dimension import in_both
+from raysearch.workload.feature import Feature
+from raysearch.workload.layers.dispatch import DISPATCHERS
+
+_FLAG, _BACKEND, _OLD_DEEPEP = "moe-token-dispatcher-type", "moe-flex-dispatcher-backend", "moe-enable-deepep"
+FLEX_BACKENDS = ("deepep", "hybridep")
+
+
+def dispatcher_of(args: Arguments) -> str | None:
+    """None without experts."""
+    if not args.number("num-experts"):
+        return None
+    kind = args.get(_FLAG, "allgather")
+    if kind == "flex":
+        return "hybridep" if args.get(_BACKEND) == "hybridep" and not args.has(_OLD_DEEPEP) else "deepep"
+    return kind if kind in DISPATCHERS else "alltoall"
+
+
+class Dispatcher(Feature):
+    """How tokens reach their experts, if not by `alltoall`: `allgather`, `alltoall_seq`, `deepep` or
+    `hybridep`."""
+
+    name, spelling, is_switch = "dispatcher", in_both(_FLAG), False
+    also_reads = (
+        *(_BACKEND, _OLD_DEEPEP, "moe-permute-fusion-into-hybridep", "moe-flex-dispatcher-num-sms"),
+        *("moe-deepep-num-sms", "moe-hybridep-num-sms"),
+    )
+
+    def read(self, args: Arguments, layout: Layout) -> str | None:
+        kind = dispatcher_of(args)
+        return None if kind == "alltoall" else kind
+
+    def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        kind = layout.setting(self.name)
+        if kind in FLEX_BACKENDS:
+            return {_FLAG: "flex", _BACKEND: kind}
+        return {_FLAG: kind} if kind else {}
