@@ -51,6 +51,4 @@ def ignored_flags(args: Arguments) -> tuple[Ignored, ...]:
 
 def ignored_in_script(args: Arguments, framework: Framework) -> tuple[Ignored, ...]:
     """For a whole script, in which a missing flag counts too."""
-    if not args.has("moe-token-dispatcher-type"):
-        args = args.with_("moe-token-dispatcher-type", "allgather")
     return tuple(_ignored(args, framework))

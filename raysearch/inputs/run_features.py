@@ -80,7 +80,16 @@ def _listed(row: Row) -> list[str]:
         words = [*(word for word in _OF_COMPOSER if word not in own), *words]
     precision = (row.text("precision") or "bf16").lower()
     is_wide = precision in DTYPE_BYTES or precision in TORCH_DTYPE_NAMES
-    return words if is_wide else [*words, f"precision={precision}"]
+    return words if is_wide else [*_of_nemo(row, precision), *words, f"precision={precision}"]
+
+
+def _of_nemo(row: Row, precision: str) -> list[str]:
+    """What the FP8 recipes of NeMo and Megatron-Bridge switch on, unless the row names one."""
+    framework = (row.text("framework") or "").lower()
+    if "fp8" not in precision or "fp8" in (row.text("features") or "").lower():
+        return []
+    recipe = ["fp8-recipe=tensorwise"] if "bridge" in framework and precision == "fp8" else []
+    return ["fp8-param-gather", *recipe] if re.search("nemo|bridge", framework) else []
 
 
 def _noted(row: Row, framework: Framework) -> list[str]:

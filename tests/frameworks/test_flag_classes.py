@@ -85,7 +85,6 @@ def test_bounds_follow_a_flags_value():
 
 
 def test_an_absent_flag_counts_in_a_whole_script():
-    assert shown("--num-experts 8") == ["--moe-token-dispatcher-type allgather"]
     ring = "--context-parallel-size 2 --use-cp-send-recv-overlap"
     assert shown(ring) == ["no --use-fused-ring-attention-update"]
     assert shown(ring, "megatron") == [] and ignored_flags(Arguments(ring.split())) == ()

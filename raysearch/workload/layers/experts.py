@@ -39,6 +39,10 @@ def routed_experts(b: Builder) -> None:
     local, rows = experts.count / ep, b.own_tokens * experts.topk * etp * load.now
     tokens = Tensor("dispatched tokens", rows * hidden_size, b.workload.dtype, routed=True)
     dispatch(b, experts, tokens)
+    if b.workload.is_narrow and not b.npu and b.kept.get("dispatcher") != "hybridep":
+        # Each expert's rows are padded to whole blocks, which HybridEP does as it sorts them.
+        b.begin("pad")
+        b.elementwise(2 * tokens.elements, 2 * tokens.elements, count=2)
 
     width = experts.ffn_hidden_size / etp
     first_width = width * (2 if b.model.gated else 1)
@@ -88,8 +92,9 @@ def _expert_linear(b: Builder, name: str, source: Tensor, shape: tuple[Num, Num,
 
 
 def _launch_each_expert(b: Builder, local: Num) -> None:
-    """Transformer Engine prepares and launches each expert's product by itself, on a few streams."""
-    forward, *backward = b.product_calls.times(local - 1)
+    """Transformer Engine prepares and launches each expert's products and casts by themselves."""
+    casts = int(b.workload.is_narrow)
+    forward, *backward = Calls(1 + casts, 1 + casts, int(b.trained)).times(local - 1)
     is_first = b.module.name == "experts' fc1" and not is_padded(b)
     small_kernels(b, Calls(forward), awaited=is_first)
     small_kernels(b, Calls(0, *backward))
