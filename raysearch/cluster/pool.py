@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from raysearch.cluster.autoscaler import Autoscaler, find_autoscaler, live_nodes
 from raysearch.errors import ClusterError
@@ -89,9 +90,13 @@ class Pool:
     def without(self, node_id: str) -> "Pool":
         return replace(self, avoided=(*self.avoided, node_id))
 
+    def suitable_nodes(self) -> list[dict[str, Any]]:
+        """Those that are alive, free or not, as Ray lists them."""
+        return [node for node in live_nodes() if self._suits(node["Resources"])]
+
     def up(self) -> int:
-        """Suitable nodes that are alive, free or not."""
-        return sum(self._suits(n["Resources"]) and n["NodeID"] not in self.avoided for n in live_nodes())
+        """Suitable nodes that are not left out."""
+        return sum(node["NodeID"] not in self.avoided for node in self.suitable_nodes())
 
     def within_reach(self) -> int:
         """The most suitable nodes that there can be."""

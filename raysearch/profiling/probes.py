@@ -1,8 +1,10 @@
 """Chooses the probes. The choice rests on the preset alone, so a second run asks for the same ones."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from raysearch.cost.estimator import Estimator
 from raysearch.cost.links import members_by_tier
 from raysearch.cost.timing import Described, Timing
 from raysearch.job import GIB, Job
+from raysearch.job.hardware import Tier
 from raysearch.job.layouts import Floats, Layouts
 from raysearch.journal.records import CollectiveKind, CollectiveProbe, OperatorProbe, Probe, TrainingProbe
 from raysearch.profiling.proxy_runs import shallow_runs
@@ -141,29 +144,43 @@ def _affordable(timing: Timing, kind: str, dtype: str, shapes: Floats, budget_by
 def _collectives(
     job: Job, work: Sequence[Described], pool: Pool, largest_bytes: float
 ) -> list[CollectiveProbe]:
-    payloads: dict[tuple[CollectiveKind, bool], dict[tuple[int, int], list[float]]]
+    """For each kind of collective in each tier: a few groups, each at a few sizes."""
+    payloads: dict[tuple[CollectiveKind, bool, int], dict[tuple[int, int], list[float]]]
     payloads = defaultdict(lambda: defaultdict(list))
+    network = job.hardware.network()
     for block, world_size in work:
         for call in block.collectives:
-            local, *_, size = members_by_tier(
-                job.hardware.network(), call.kind == "send_recv", *call.group[1:], world_size
-            )
-            rows = _rows(call.calls.forward + call.calls.backward, call.payload.bytes, size, local)
-            for _, payload, size, local in np.unique(rows[(rows > 0).all(1)], axis=0):
-                nodes = min(int(size // local), pool.nodes)
-                local = min(int(local), pool.per_node)
-                if call.kind == "send_recv" and nodes * local < 2:
-                    local = min(2, pool.per_node)
-                if nodes * local > 1:
-                    payloads[call.kind, nodes > 1][nodes * local, local].append(payload)
+            members = members_by_tier(network, call.kind == "send_recv", *call.group[1:], world_size)
+            rows = _rows(call.calls.forward + call.calls.backward, call.payload.bytes, *members)
+            for _, payload, *counts in np.unique(rows[(rows > 0).all(1)], axis=0).tolist():
+                for nodes, local, beyond in _groups(call.kind, counts, network, pool):
+                    payloads[call.kind, nodes > 1, beyond][nodes * local, local].append(payload)
     probes = []
-    for (kind, _), groups in payloads.items():
+    for (kind, _, beyond), groups in payloads.items():
         for size, local in spread_out(np.array(list(groups)), _GROUPS_PER_LINK).tolist():
             # Powers of two, so that the next model can reuse them.
             powers = np.log2(np.clip(groups[size, local], 1024, largest_bytes))
             steps = np.unique(np.linspace(powers.min(), powers.max(), _SIZES_PER_GROUP).round())
             probes += [
-                CollectiveProbe(op=kind, payload_bytes=2 ** int(power), group_size=size, per_node=local)
+                CollectiveProbe(op=kind, payload_bytes=2 ** int(power), group_size=size, per_node=local, beyond=beyond)
                 for power in steps
             ]
     return probes
+
+
+def _groups(
+    kind: CollectiveKind, members: Sequence[float], network: Sequence[Tier], pool: Pool
+) -> Iterator[tuple[int, int, int]]:
+    """A group for each tier that a call crosses, cut down to the pool: its nodes, ranks in each, and `beyond`."""
+    local = min(int(members[0]), pool.per_node)
+    nodes, *further = (int(outer // inner) for inner, outer in pairwise(members))
+    for tier, count in zip(network[1:], further, strict=False):
+        # Even a small pool may have nodes in two racks. The profiler sees whether it does.
+        in_pool = max(math.ceil(pool.nodes * network[0].devices / tier.devices), min(pool.nodes, 2))
+        if min(count, in_pool) > 1:
+            yield min(count, in_pool), local, tier.devices
+    nodes = min(nodes, pool.nodes)
+    if kind == "send_recv" and nodes * local < 2:
+        local = min(2, pool.per_node)
+    if nodes * local > 1:
+        yield nodes, local, 0

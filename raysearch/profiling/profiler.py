@@ -16,6 +16,7 @@ from raysearch.cluster.command import Command
 from raysearch.cluster.gang import Gang
 from raysearch.cluster.placement import reserve
 from raysearch.cluster.pool import Pool
+from raysearch.cluster.racks import RACK_LABEL, Racks
 from raysearch.cluster.worker_pool import WorkerPool
 from raysearch.cost.estimator import Estimator
 from raysearch.errors import ClusterError, NoDevicesError
@@ -106,7 +107,7 @@ class Profiler:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*(self._quick_check.notes if self._quick_check else ()), *self._workers.notes, *self._notes)
+        return (*(self._quick_check.notes if self._quick_check else ()), *self._workers.notes, *dict.fromkeys(self._notes))
 
     @property
     def device_fault(self) -> Skipped | None:
@@ -143,6 +144,7 @@ class Profiler:
         if problem := self.device.megatron_problem:
             wanted = self._runnable(wanted)
             self._notes.append(f"Megatron's own operators were not probed: {problem}")
+        wanted = self._within_reach(wanted, prior.hardware)
         new = self._missing(wanted)
         recorder.progress.say(f"{len(new)} probes to run, {len(wanted) - len(new)} already in the journal")
         if others := Counter(m.setup for m in recorder.journal.elsewhere(self.device.setup)):
@@ -178,7 +180,7 @@ class Profiler:
             workers.serve(backlog(inside), ends_at - kept_s)
             workers.close()
             if across:
-                self._between_nodes(across, backlog, ends_at)
+                self._between_nodes(across, backlog, ends_at, prior.hardware)
         recorder.metrics.probes(len(done), 0)
         if recorder.meter.limited and (skipped := len(wanted) - len(done)):
             rest = "and the preset stands in for them" if done else "so the answer rests on the preset"
@@ -223,33 +225,63 @@ class Profiler:
             if probe not in known:
                 recorder.record(Measurement(setup=setup, probe=probe, outcome=timing, traced_in=program))
 
+    def _within_reach(self, probes: Sequence[Probe], hardware: Hardware) -> list[Probe]:
+        """Without those across a tier that the job would cross, and of which the cluster has only one."""
+        pool = self.pool
+        racks = Racks(pool.suitable_nodes(), hardware)
+        to_come = pool.nodes * hardware.devices_per_node if pool.up() < pool.nodes else 0
+        lacking = {
+            beyond
+            for beyond in set(map(_beyond, probes)) - {0}
+            if len(racks.apart(beyond)) < 2 and to_come <= beyond
+        }
+        self._notes += [_not_probed(beyond) for beyond in sorted(lacking)]
+        return [probe for probe in probes if _beyond(probe) not in lacking]
+
     def _between_nodes(
         self,
         effort_s: Mapping[Probe, float],
         backlog: Callable[[Mapping[Probe, float]], Backlog],
         ends_at: float,
+        hardware: Hardware,
     ) -> None:
-        """These share the network, so they run alone, after everything else."""
+        """These share the network, so they run alone, after everything else, and one tier at a time."""
         purpose = "links between nodes"
         for _ in range(_RESERVATIONS):
             left = [probe for probe in self._missing(list(effort_s)) if _nodes(probe) <= self.pool.nodes]
             if not left or time.time() > ends_at:
                 break
-            pool = replace(self.pool, nodes=max(map(_nodes, left)), ends_at=ends_at)
-            work = backlog({probe: effort_s[probe] for probe in left})
+            pool, unfinished = replace(self.pool, ends_at=ends_at), False
+            # Ray chooses the nodes. Where that matters, all of the job's are taken, to choose among them.
+            if not (any(map(_beyond, left)) or Racks(pool.suitable_nodes(), hardware).are_several):
+                pool = replace(pool, nodes=max(map(_nodes, left)))
             try:
-                with (
-                    reserve(pool, purpose) as group,
-                    self._recorder.meter.holding(pool.devices),
-                    closing(Gang(pool, group, range(pool.nodes), purpose, self._workers.program)) as gang,
-                ):
-                    while work.do_some(gang, 1):
-                        pass
+                with reserve(pool, purpose) as group, self._recorder.meter.holding(pool.devices):
+                    racks = Racks(pool.suitable_nodes(), hardware)
+                    self._note_assumed(racks, hardware)
+                    for beyond in sorted(set(map(_beyond, left))):
+                        bundles, most = racks.bundles_across(beyond, group)
+                        own = [probe for probe in left if _beyond(probe) == beyond and _nodes(probe) <= most]
+                        if not own:
+                            self._notes.append(_not_probed(beyond))
+                        work = backlog({probe: effort_s[probe] for probe in own})
+                        with closing(Gang(pool, group, bundles, purpose, self._workers.program)) as gang:
+                            while work.do_some(gang, 1):
+                                pass
+                        if unfinished := bool(work.nodes_wanted()):
+                            break
             except NoDevicesError as error:
                 self._notes.append(f"links between nodes were not probed: {error}")
                 break
-            if not work.nodes_wanted():
+            if not unfinished:
                 break
+
+    def _note_assumed(self, racks: Racks, hardware: Hardware) -> None:
+        if racks.are_several and not racks.are_labelled:
+            self._notes.append(
+                f"nodes were taken to fill tiers of {hardware.tiers[0].devices} devices in the order of their "
+                f"addresses. If they do not, give each node the Ray label {RACK_LABEL}"
+            )
 
 
 @contextmanager
@@ -274,11 +306,21 @@ def _nodes(probe: Probe) -> int:
     return probe.nodes if isinstance(probe, CollectiveProbe) else 1
 
 
+def _beyond(probe: Probe) -> int:
+    return probe.beyond if isinstance(probe, CollectiveProbe) else 0
+
+
+def _not_probed(beyond: int) -> str:
+    if beyond:
+        return f"links beyond a tier of {beyond} devices are the preset's, as the run had nodes in only one"
+    return "links inside a tier are the preset's, as too few of the run's nodes share one"
+
+
 def _coarse_to_fine(probes: Sequence[Probe]) -> list[Probe]:
     """Every fourth probe of each sort, then every second, then the rest: any start covers the space."""
-    seen, rounds = Counter[tuple[str, str]](), {}
+    seen, rounds = Counter[tuple[str, str, int]](), {}
     for probe in probes:
-        sort = (probe.kind, getattr(probe, "op", ""))
+        sort = (probe.kind, getattr(probe, "op", ""), _beyond(probe))
         rounds[probe] = (0, 2, 1, 2)[seen[sort] % 4]
         seen[sort] += 1
     return sorted(probes, key=rounds.__getitem__)
