@@ -38,7 +38,7 @@ def in_rack_order(pool: Pool, group: PlacementGroup) -> list[int]:
 
 
 class Racks:
-    """As the nodes' labels say. Without them, nodes are taken to fill the racks in the order of their addresses."""
+    """As the nodes' labels say. Without those, nodes fill the racks in the order of their addresses."""
 
     def __init__(self, nodes: Sequence[Mapping[str, Any]], hardware: Hardware) -> None:
         nodes = sorted(nodes, key=_place)

@@ -72,6 +72,10 @@ class Hardware(Value):
     """Units that each work on one tile of a matrix product: SMs, or AI cores."""
     compute_efficiency: Positive = Field(0.7, le=1)
     """The part of peak FLOP/s that a large matrix product reaches."""
+    sustained_clock: Positive = Field(1, le=1)
+    """The part of its clock that it keeps under its power limit, if the efficiencies are of short bursts."""
+    sustained_half_tflops: float = Field(0, ge=0)
+    """The most that products and attention in 16 bits keep up, where that is lower still; 0 if it is not."""
     fp8_efficiency: Positive = Field(0.97, le=2)
     """An FP8 product's part of its peak, over `compute_efficiency`. Casts are counted apart."""
     fp4_efficiency: Positive = Field(0.75, le=2)
@@ -167,6 +171,13 @@ class Hardware(Value):
     def peak_flops(self, dtype: str) -> float:
         """FLOP/s."""
         return 1e12 * (self.fp32_tflops if dtype == "fp32" else self.half_tflops)
+
+    def sustained_flops(self, dtype: str, attention: bool = False) -> float:
+        """FLOP/s of a large product in a training step, or of attention on long sequences."""
+        efficiency = self.attention_efficiency if attention else self.compute_efficiency
+        flops = self.peak_flops(dtype) * efficiency * self.sustained_clock
+        is_limited = self.sustained_half_tflops and dtype in ("bf16", "fp16")
+        return min(flops, 1e12 * self.sustained_half_tflops) if is_limited else flops
 
     def usable_bytes(self, memory_gib: float | None = None) -> float:
         """The most that live tensors may take, of this device's memory or of another amount."""

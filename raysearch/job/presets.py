@@ -74,7 +74,7 @@ _GH200 = _H100.replace(
     host_memory_gb_per_s=300,
 )
 
-_B200 = _H100.replace(
+_BLACKWELL = _H100.replace(
     name="b200",
     cores=148,
     memory_gib=178.3,
@@ -85,15 +85,19 @@ _B200 = _H100.replace(
     memory_gb_per_s=8000,
     intra_node_gb_per_s=900,
     compute_efficiency=0.68,
-    attention_efficiency=0.4,
+    sustained_clock=0.88,
     link_efficiency=0.7,
+    collective_us=9,
 )
 
-_B300 = _B200.replace(
+# In the one set of runs in 16 bits, products of every size and attention all stop at this rate.
+_B200 = _BLACKWELL.replace(sustained_half_tflops=1020)
+
+_B300 = _BLACKWELL.replace(
     name="b300", memory_gib=268, fp4_tflops=13500, fp4_efficiency=0.63, inter_node_gb_per_s=100
 )
 
-_GB200 = _B200.replace(
+_GB200 = _BLACKWELL.replace(
     name="gb200",
     devices_per_node=4,
     cores=152,
@@ -103,7 +107,7 @@ _GB200 = _B200.replace(
     fp8_tflops=5000,
     fp4_tflops=10000,
     # An NVL72 rack. Its nodes reach each other through the switches that join the GPUs of one node.
-    tiers=(Tier(devices=72, gb_per_s=900, efficiency=0.7, latency_us=1),),
+    tiers=(Tier(devices=72, gb_per_s=900, efficiency=0.7, latency_us=2),),
     host_memory_gib=960,
     host_link_gb_per_s=170,
     host_memory_gb_per_s=150,
@@ -115,7 +119,7 @@ _GB300 = _GB200.replace(
     fp4_tflops=15000,
     fp4_efficiency=0.63,
     inter_node_gb_per_s=100,
-    compute_efficiency=0.77,
+    compute_efficiency=0.77, sustained_clock=1,,
 )
 
 _CPU = Hardware(

@@ -171,7 +171,7 @@ def _collectives(
 def _groups(
     kind: CollectiveKind, members: Sequence[float], network: Sequence[Tier], pool: Pool
 ) -> Iterator[tuple[int, int, int]]:
-    """A group for each tier that a call crosses, cut down to the pool: its nodes, ranks in each, and `beyond`."""
+    """For each tier that a call crosses, a group that the pool holds: nodes, ranks in each, and `beyond`."""
     local = min(int(members[0]), pool.per_node)
     nodes, *further = (int(outer // inner) for inner, outer in pairwise(members))
     for tier, count in zip(network[1:], further, strict=False):

@@ -279,8 +279,8 @@ class Profiler:
     def _note_assumed(self, racks: Racks, hardware: Hardware) -> None:
         if racks.are_several and not racks.are_labelled:
             self._notes.append(
-                f"nodes were taken to fill tiers of {hardware.tiers[0].devices} devices in the order of their "
-                f"addresses. If they do not, give each node the Ray label {RACK_LABEL}"
+                f"nodes were taken to fill tiers of {hardware.tiers[0].devices} devices in the order of "
+                f"their addresses. If they do not, give each node the Ray label {RACK_LABEL}"
             )
 
 
