@@ -119,7 +119,8 @@ _GB300 = _GB200.replace(
     fp4_tflops=15000,
     fp4_efficiency=0.63,
     inter_node_gb_per_s=100,
-    compute_efficiency=0.77, sustained_clock=1,,
+    compute_efficiency=0.77,
+    sustained_clock=1,
 )
 
 _CPU = Hardware(
