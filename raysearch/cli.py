@@ -105,7 +105,7 @@ def plan(source: Input, as_json: AsJson = False, **options: Any) -> None:
 
 
 @app.command()
-@with_options("hardware", "devices_per_node", "memory_gib", "features", "measured")
+@with_options("hardware", "devices_per_node", "memory_gib", "precision", "features", "measured")
 def predict(
     table: Annotated[
         Path,
@@ -121,7 +121,7 @@ def predict(
 
 
 @app.command()
-@with_options("devices", "seq_length", "global_batch_size", "features", *MODEL)
+@with_options("devices", "seq_length", "global_batch_size", "precision", "features", *MODEL)
 def inspect(source: Input, as_json: AsJson = False, **options: Any) -> None:
     """Show what was understood of an input."""
     understood = api.inspect(source, **options)

@@ -27,6 +27,7 @@ _OPTIONS = {
     "seq_length": _option(int, "N", "Tokens in a sequence."),
     "global_batch_size": _option(int, "N", "Sequences in an optimizer step."),
     "dtype": _option(str, "NAME", "fp32, bf16 or fp16. [default: bf16; fp32 on a CPU]"),
+    "precision": _option(str, "NAME", "Of the matrix products: fp8, mxfp8 or nvfp4. [default: the dtype]"),
     "framework": _option(str, "NAME", "megatron or mindspeed. [default: by hardware]"),
     "features": _option(list[str], "WORDS", "What else the job uses, as in 'lora packed'. Repeatable."),
     "fix": _option(list[str], "DIM=A,B", "Limit a dimension, as in tp=2,4. Repeatable."),
@@ -59,7 +60,16 @@ _OPTIONS = {
 }
 
 ALL = tuple(_OPTIONS)
-JOB = ("devices", "devices_per_node", "hardware", "memory_gib", "seq_length", "global_batch_size", "dtype")
+JOB = (
+    "devices",
+    "devices_per_node",
+    "hardware",
+    "memory_gib",
+    "seq_length",
+    "global_batch_size",
+    "dtype",
+    "precision",
+)
 MODEL = ("env", "vocab_size", "images_per_sample", "image_size", "image_tokens", "freeze")
 """What a script or a config leaves open about the model."""
 

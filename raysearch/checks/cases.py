@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 from raysearch.job import DTYPE_BYTES, Dtype, Hardware, Workload
 from raysearch.job.presets import PRESETS
@@ -62,9 +63,14 @@ def operator_case(op: str, shape: Shape, dtype: Dtype | None, quick: bool = Fals
     return Case(name=name, op=op, dtype=dtype, shape=shape, sample=sample if sample != shape else ())
 
 
+def _wide(probes: Sequence[OperatorProbe]) -> list[OperatorProbe]:
+    """Narrow products have no reference to be checked against."""
+    return [probe for probe in probes if probe.dtype in DTYPE_BYTES]
+
+
 def _quick_probes(probes: Sequence[OperatorProbe], hardware: Hardware) -> list[OperatorProbe]:
     """The largest of each kind, cut down to about a millisecond."""
-    by_size = sorted(probes, key=lambda probe: (_size(probe.op, probe.shape), probe.shape))
+    by_size = sorted(_wide(probes), key=lambda probe: (_size(probe.op, probe.shape), probe.shape))
     moved_bytes = _QUICK_FORWARD_S * hardware.memory_gb_per_s * 1e9
     quick = []
     for probe in {probe.op: probe for probe in by_size}.values():
@@ -74,7 +80,10 @@ def _quick_probes(probes: Sequence[OperatorProbe], hardware: Hardware) -> list[O
 
 
 def quick_cases(probes: Sequence[OperatorProbe], hardware: Hardware) -> list[Case]:
-    return [operator_case(p.op, p.shape, p.dtype, quick=True) for p in _quick_probes(probes, hardware)]
+    return [
+        operator_case(p.op, p.shape, cast(Dtype, p.dtype), quick=True)
+        for p in _quick_probes(probes, hardware)
+    ]
 
 
 def job_cases(
@@ -84,8 +93,8 @@ def job_cases(
     hardware: Hardware,
 ) -> list[Case]:
     """They include the quick cases, so that a check can be compared with an earlier `run`."""
-    probes = sorted({*operators, *_quick_probes(operators, hardware)}, key=lambda p: (p.op, p.shape))
-    cases = [operator_case(probe.op, probe.shape, probe.dtype) for probe in probes]
+    probes = sorted({*_wide(operators), *_quick_probes(operators, hardware)}, key=lambda p: (p.op, p.shape))
+    cases = [operator_case(probe.op, probe.shape, cast(Dtype, probe.dtype)) for probe in probes]
     for probe in collectives:
         of_gradients = probe.op in ("all_reduce", "reduce_scatter")
         dtypes: list[Dtype] = [workload.dtype]

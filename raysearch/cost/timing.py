@@ -85,7 +85,7 @@ class Timing:
         self._links = set[str]()
         for measurement in measurements:
             probe, outcome = measurement.probe, measurement.outcome
-            if isinstance(probe, OperatorProbe) and isinstance(outcome, OperatorTiming):
+            if isinstance(probe, OperatorProbe) and isinstance(outcome, OperatorTiming) and outcome.forward_s:
                 self._timings[probe.op, probe.dtype].append((probe.shape, outcome))
             if isinstance(probe, CollectiveProbe) and isinstance(outcome, CollectiveTiming):
                 self._links.add("node" if probe.nodes == 1 else "network")

@@ -14,6 +14,7 @@ from raysearch.job import Framework, FrameworkOptions, Hardware, Job, Model, Wor
 from raysearch.job.framework_options import NpuKernels
 from raysearch.job.job import default_dtype
 from raysearch.job.layouts import coded
+from raysearch.job.precision import require_precision
 from raysearch.job.presets import PRESETS, preset_for
 from raysearch.journal.messages import Ready
 from raysearch.space.dimensions import KEPT_FEATURES
@@ -22,6 +23,8 @@ from raysearch.text_files import nearest, validated
 
 _SPLIT_QUERY_GROUPS = since(16)
 _USUAL_OPTIONS = FrameworkOptions(fused_kernels=True, overlap_grad_reduce=True, overlap_param_gather=True)
+# Nothing is timed on it, and it refuses no precision.
+_NOT_YET_SEEN = PRESETS["cpu"].replace(fp8_tflops=1, fp4_tflops=1)
 
 
 def _framework(request: Request, hardware: Hardware) -> Framework:
@@ -55,7 +58,11 @@ def _job(
         "stack": options,
     }
     framework: Framework = "mindspeed" if model.vision else _framework(request, hardware)
-    features = read_features(request.features, framework, validated(Workload, fields, ""), request.launch)
+    features = read_features(request.words, framework, validated(Workload, fields, ""), request.launch)
+    precision = features.workload.precision
+    if request.precision not in (None, precision.split()[-1]):
+        raise InputError(f"--precision {request.precision} contradicts the features, which say {precision}")
+    require_precision(hardware, precision)
     job = Job(
         name=request.name or "job",
         workload=with_length_doubts(features.workload),
@@ -89,9 +96,11 @@ def job_to_run(
         notes.append("the built-in trainer leaves out multi-token prediction; `plan` includes it")
     options = FrameworkOptions(npu_kernels=NpuKernels() if hardware.device == "npu" else None)
     model = model.replace(mtp_layers=0)
-    if request.features:
-        plain = _job(request.model_copy(update={"features": ()}), hardware, devices, model, options)
-        if reason := why_not_built_in(request.features, plain.framework, plain.workload):
+    if request.words:
+        plain = _job(
+            request.model_copy(update={"features": (), "precision": None}), hardware, devices, model, options
+        )
+        if reason := why_not_built_in(request.words, plain.framework, plain.workload):
             raise InputError(reason)
     return _job(request, hardware, devices, model, options, releases), tuple(notes)
 
@@ -112,7 +121,7 @@ def provisional_job(request: Request) -> Job:
     """The job as far as it is known without a cluster, so that whatever can be refused is refused at once."""
     if len(request.devices) > 1:
         raise InputError("give one device count; only `plan` compares several")
-    job, _ = job_to_run(request, request.hardware or PRESETS["cpu"], (*request.devices, 1)[0])
+    job, _ = job_to_run(request, request.hardware or _NOT_YET_SEEN, (*request.devices, 1)[0])
     if request.devices:
         require_space(job)
         given_layouts(request, job)
@@ -126,6 +135,9 @@ def job_on(
     name = device.setup.device_name
     preset, exact = preset_for(device.setup.device, name)
     found = preset.replace(memory_gib=device.memory_gib, devices_per_node=per_node or preset.devices_per_node)
+    if not (exact or found.fp8_tflops) and found.device == "cuda":
+        # It may be of a later generation than its nearest preset.
+        found = found.replace(fp8_tflops=2 * found.half_tflops)
     releases = _SPLIT_QUERY_GROUPS if device.tp_above_query_groups else before(_SPLIT_QUERY_GROUPS.start)
     job, notes = job_to_run(request, request.hardware or found, devices, releases)
     if not (exact or request.hardware):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from raysearch.cost.evidence import teaches
 from raysearch.cost.own_runs import job_key
 from raysearch.errors import InputError
 from raysearch.inputs.log_files import is_log
@@ -77,13 +78,15 @@ def learned_from(
     hardware: Hardware,
     workload: Workload | None = None,
     setup: Setup | None = None,
+    precision: str | None = None,
 ) -> Learned:
     """What holds for this hardware. `setup` narrows journals to one.
 
     A profile's stages and memory count only if it is of this `workload`'s model, and a run with features that
-    are not modelled only if the workload has them too.
+    are not modelled only if the workload has them too. A run in FP8 or FP4 counts only if that is the
+    workload's precision, or else this `precision`.
     """
-    learner = _Learner(hardware, workload, setup)
+    learner = _Learner(hardware, workload, setup, workload.precision if workload else precision)
     measurements, notes, set_aside = list[Measurement](), list[str](), list[SetAside]()
     findings = []
     for path, content in sources.items():
@@ -141,6 +144,8 @@ class _Learner:
     hardware: Hardware
     workload: Workload | None
     setup: Setup | None
+    precision: str | None = None
+    """None leaves the choice of runs to the estimator."""
 
     def items(self, source: str, content: Records) -> Iterator[Item]:
         if isinstance(content, Logs):
@@ -181,6 +186,11 @@ class _Learner:
         if self.hardware.device != "cpu" and self._is_unknown_device(device_name):
             yield f"{source} was measured on {device_name}, which is taken to be {self.hardware.name}"
 
+    def _why_too_narrow(self, run: Workload) -> str | None:
+        if self.precision is None or teaches(run, self.precision):
+            return None
+        return f"run in {run.precision}, which teaches nothing of a job in {self.precision}"
+
     def _journal(self, source: str, journal: Sequence[Measurement]) -> Iterator[Item]:
         counts = Counter(record.setup for record in journal)
         fitting = [
@@ -190,7 +200,13 @@ class _Learner:
             and not self._runs_at_another_speed(setup.device_name, setup)
         ]
         wanted = self.setup or max(fitting, key=counts.__getitem__, default=None)
-        yield from (record.replace(proposal=None) for record in journal if record.setup == wanted)
+        for record in (record for record in journal if record.setup == wanted):
+            reason = isinstance(record.probe, TrainingProbe) and self._why_too_narrow(record.probe.workload)
+            yield (
+                SetAside(name=f"{source}, {record.probe}", reason=reason)
+                if reason
+                else record.replace(proposal=None)
+            )
         for setup, count in counts.items():
             if setup == wanted:
                 yield from self._assumed(source, setup.device_name)
@@ -230,6 +246,8 @@ class _Learner:
                 runs.append(parse_run(row))
             except CellError as error:
                 yield SetAside(name=f"{source}, {run_id(row)}", reason=str(error))
+        if self.workload and self.workload.is_narrow and not any(run.workload.is_narrow for run in runs):
+            yield f"no row of {source} has a narrow `precision`, so none is a run of this job"
         names_features = any(run.names_features for run in runs)
         for run in runs:
             try:
@@ -242,7 +260,7 @@ class _Learner:
 
     def _as_the_job_ran(self, run: TableRun) -> TableRun:
         """People do not list their script's flags in a table of its runs."""
-        if not self.workload:
+        if not self.workload or self.workload.is_narrow:
             return run
         unsaid = {name: getattr(self.workload.stack, name) for name in _ONLY_SCRIPTS_SAY}
         workload = run.workload.replace(stack=run.workload.stack.replace(**unsaid))
@@ -292,6 +310,8 @@ class _Learner:
                 yield SetAside(name=f"{name}, its memory lines", reason=why_no_peak)
 
     def _whole_run(self, probe: TrainingProbe, outcome: Outcome, device_name: str) -> Measurement:
+        if reason := self._why_too_narrow(probe.workload):
+            raise CellError(reason)
         shared = (
             {flag for each in self.workload.stack.ignored for flag in each.flags} if self.workload else ()
         )

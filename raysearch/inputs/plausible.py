@@ -5,6 +5,7 @@ from functools import lru_cache
 from raysearch.cost.estimator import Estimator
 from raysearch.job import Hardware
 from raysearch.job.lengths import at_extreme_lengths
+from raysearch.job.precision import has_precision, peak_flops
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import Outcome, RecordedRun, TrainingProbe
 from raysearch.workload.description import model_flops
@@ -22,6 +23,8 @@ def why_implausible(
     probe: TrainingProbe, outcome: Outcome, hardware: Hardware, is_stand_in: bool = False
 ) -> str | None:
     """`is_stand_in` says that the hardware is only the preset nearest to the real device."""
+    if not has_precision(hardware, probe.workload.precision):
+        return f"it ran in {probe.workload.precision}, which {hardware.name} lacks"
     if not isinstance(outcome, RecordedRun):
         return None
     is_rough = is_stand_in or hardware.device == "cpu"
@@ -32,8 +35,8 @@ def why_implausible(
         return f"its peak of {peak_gib:,.1f} GiB is more than the {memory_gib:g} GiB of one {hardware.name}"
     if not (time_s := outcome.step_time_s):
         return None
-    peak_flops = max(map(hardware.peak_flops, ("bf16", "fp32"))) * probe.layout.world_size
-    least_s = _flops(probe.workload) / peak_flops
+    fastest = max(peak_flops(hardware, each) for each in ("bf16", "fp32", probe.workload.precision))
+    least_s = _flops(probe.workload) / (fastest * probe.layout.world_size)
     # A feature that is not modelled, such as unpadded sequences, may skip most of the work.
     if time_s < least_s and not (
         is_rough or probe.workload.stack.unmodelled or at_extreme_lengths(probe.workload)

@@ -18,10 +18,12 @@ from raysearch.inputs.images import ImageSettings, with_images
 from raysearch.inputs.log_files import is_log
 from raysearch.inputs.logs import Logs, is_logged, read_job, read_logs
 from raysearch.inputs.model_config import read_model
+from raysearch.inputs.precision import in_precision
 from raysearch.inputs.script import is_script, read_script, read_variables, script_words
 from raysearch.job import Dtype, Framework, FrameworkOptions, Hardware, Layout, Model
 from raysearch.job.budget import Budget
 from raysearch.job.job import Devices, GlobalBatchSize
+from raysearch.job.precision import JobPrecision
 from raysearch.job.presets import PRESETS
 from raysearch.job.settings import AS_LIST, ClusterSettings, RankSettings
 from raysearch.job.value import Positive, Size, V, Whole
@@ -59,6 +61,8 @@ class Request(ImageSettings, ClusterSettings, RankSettings):
     global_batch_size: GlobalBatchSize | None = None
     dtype: Annotated[Dtype, _LOWER_CASE] | None = None
     """By default fp32 on a CPU and bf16 elsewhere."""
+    precision: Annotated[JobPrecision, _LOWER_CASE] | None = None
+    """Of the layers' matrix products, if narrower than `dtype`. It overrides a script's, in best.sh too."""
     devices: Annotated[tuple[Devices, ...], AS_LIST, Field(max_length=32)] = ()
     """The target world size. `plan` compares several."""
     hardware: Hardware | None = None
@@ -91,6 +95,15 @@ class Request(ImageSettings, ClusterSettings, RankSettings):
     """A path, or a URI that pyarrow can open."""
     budget: Budget | None = None
     """The most that `run` may spend: a time, or device-hours."""
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """`features`, with the precision. A script has that among its flags."""
+        return (
+            (f"precision={self.precision}", *self.features)
+            if self.precision and not self.launch
+            else self.features
+        )
 
     def part(self, kind: type[V]) -> V:
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
@@ -175,6 +188,9 @@ def read_request(
         else _as_it_stands(implied, fields, given, base)
     )
     measured = _with_logs_read(request.measured, logs, beside)
+    if request.precision and request.launch:
+        launch, changed = in_precision(request.launch, request.precision)
+        request, notes = request.model_copy(update={"launch": launch}), changed + notes
     return request.model_copy(update={"model": model, "measured": measured}), notes + remarks
 
 

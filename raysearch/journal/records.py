@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from raysearch.errors import InputError
 from raysearch.job import GIB, DeviceKind, Dtype, Hardware, Layout, Value, Workload
-from raysearch.job.precision import Narrow
+from raysearch.job.precision import NARROW_BYTES, Narrow
 from raysearch.job.value import omit_when_unset
 from raysearch.journal.checks import Readings
 
@@ -52,7 +52,8 @@ class OperatorProbe(Value):
     dtype: Dtype | Narrow
 
     def __str__(self) -> str:
-        return f"{self.op} {'x'.join(map(str, self.shape))}"
+        narrow = f" in {self.dtype}" if self.dtype in NARROW_BYTES else ""
+        return f"{self.op} {'x'.join(map(str, self.shape))}{narrow}"
 
 
 class CollectiveProbe(Value):
@@ -102,6 +103,7 @@ class TrainingProbe(Value):
 class OperatorTiming(Value):
     kind: Literal["operator"] = "operator"
     forward_s: float
+    """0 for a narrow product that the device's software could not run."""
     backward_s: float
     """0 for an operator with no backward pass."""
 

@@ -15,6 +15,7 @@ _ELEMENTWISE = re.compile(
 _NORMS = (("RmsNorm", "rms_norm"), ("LayerNorm", "layer_norm"), ("aten::layer_norm", "layer_norm"))
 _MATMULS = re.compile(r"aten::(mm|addmm|bmm|baddbmm|matmul|linear)")
 _ATTENTION = re.compile(r"aten::_?scaled_dot_product\w*attention\w*")
+NARROW_TYPES = ("fp8", "fp4")
 
 
 class Work(NamedTuple):
@@ -63,7 +64,8 @@ def of_kernel(kernel: Operation) -> Work | None:
             kv_heads = math.prod(inputs[1]) // (batch_size * queries * width)
             shape = (batch_size, heads, kv_heads, queries, queries, width)
             return _valid(Work("attention", shape, dtype, kernel.type.endswith("Grad")))
-    if _ELEMENTWISE.fullmatch(kernel.type) and outputs:
+    is_narrow_cast = not set(NARROW_TYPES).isdisjoint((*dtypes, *dtypes_in(kernel.output_dtypes)))
+    if _ELEMENTWISE.fullmatch(kernel.type) and outputs and not is_narrow_cast:
         tensors = (
             *zip(inputs, dtypes, strict=False),
             *zip(outputs, dtypes_in(kernel.output_dtypes), strict=False),

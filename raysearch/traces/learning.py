@@ -1,5 +1,6 @@
 """A profile's kernels, collectives and memory, as measurements."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import get_args
@@ -18,12 +19,13 @@ from raysearch.journal.records import (
 )
 from raysearch.space.rules import why_illegal
 from raysearch.traces.analysis import Analysis
-from raysearch.traces.kernels import Work
-from raysearch.traces.summary import CollectiveUse, Rank
+from raysearch.traces.kernels import NARROW_TYPES, Work
+from raysearch.traces.summary import CollectiveUse, OperatorUse, Rank
 
 _DISTURBANCES = ("operator_compilation", "garbage_collection", "frequency_drop")
 _DISTURBED_PART = 0.02
 _SHAPES_PER_KIND = 60
+_NARROW_PRODUCT = re.compile(r"scaled_(grouped_)?mm|Quant\w*Mat[mM]ul")
 
 
 def disturbance(analysis: Analysis) -> str | None:
@@ -96,6 +98,10 @@ def collectives(ranks: Sequence[Rank], hardware: Hardware) -> Iterator[tuple[Pro
         yield probe, CollectiveTiming(time_s=min(times_s))
 
 
+def _is_narrow(use: OperatorUse) -> bool:
+    return bool(_NARROW_PRODUCT.search(use.name) or (use.work and use.work.dtype in NARROW_TYPES))
+
+
 def stage(rank: Rank, workload: Workload, hardware: Hardware) -> tuple[TrainingProbe, RecordedStage] | str:
     """The rank as one stage of this workload's model, or the reason why it cannot be taken for that.
 
@@ -109,6 +115,8 @@ def stage(rank: Rank, workload: Workload, hardware: Hardware) -> tuple[TrainingP
             attention[use.work] += use.calls
     if "pp" not in degrees or rank.about.stage is None:
         return "the profile does not give its layout"
+    if any(map(_is_narrow, rank.operators)) != workload.is_narrow:
+        return f"its products are not in the job's {workload.precision}"
     if len({work.shape for work in attention}) != 1 or len(attention) != 2 or degrees.get("cp", 1) > 1:
         return "it does not have flash attention kernels of one shape"
     forward, backward = sorted(attention)

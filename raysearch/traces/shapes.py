@@ -25,7 +25,8 @@ _SHAPE = re.compile(r"\d{1,12}(,\d{1,12}){0,15}")
 def dtype_named(name: str) -> str:
     """Such as bf16 or int64; empty if it is not a tensor's type."""
     plain = name.strip().lower().removeprefix("dt_").removeprefix("c10::")
-    return "fp8" if plain.startswith("float8") else _DTYPES.get(plain, "")
+    narrow = re.match("(?:hi)?float([48])", plain)
+    return f"fp{narrow[1]}" if narrow else _DTYPES.get(plain, "")
 
 
 def element_bytes(dtype: str) -> int:

@@ -5,14 +5,16 @@ Those that are Megatron's import it when they run, since the ranks of a script m
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from raysearch.worker.devices import Device
 from raysearch.worker.devices.base import DTYPES
+from raysearch.worker.narrow_products import narrow_passes
 from raysearch.worker.protocol import Fields, OperatorCall
 
 _SECONDS_PER_PROBE = 0.1
@@ -212,6 +214,8 @@ CASES: MappingProxyType[str, Callable[..., Forward]] = MappingProxyType(
 
 def time_operator(device: Device, probe: OperatorCall) -> Fields:
     """Median times over repeats. Megatron's groups must exist, with this rank alone in its tp group."""
+    if probe.dtype not in DTYPES:
+        return _timed(device, narrow_passes(device, probe.dtype, probe.shape))
     make = Tensors(device, probe.dtype)
     run = CASES[probe.op](make, *probe.shape)
     output = run()
@@ -227,9 +231,16 @@ def time_operator(device: Device, probe: OperatorCall) -> Fields:
         for tensor in make.inputs:
             tensor.grad = None
 
-    phases = [forward] if output is None else [forward, backward]
-    if output is not None:
-        backward()
+    if output is None:
+        return _timed(device, [forward])
+    backward()
+    return _timed(device, [forward, backward])
+
+
+def _timed(device: Device, phases: Sequence[Callable[[], Any]]) -> Fields:
+    """With no phases the times are 0, and the preset stands in."""
+    if not phases:
+        return {"kind": "operator", "forward_s": 0.0, "backward_s": 0.0}
     samples: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS_PER_PROBE
     while len(samples) < _MIN_REPEATS or (len(samples) < _MAX_REPEATS and time.perf_counter() < deadline):

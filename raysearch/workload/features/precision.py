@@ -24,7 +24,8 @@ from raysearch.workload.sharding import one_of, strategy_of
 _FORMATS = ("fp8-format", "fp8", "fp4-format", "fp4")
 _GATHERS = ("fp8-param-gather", "fp4-param-gather")
 _FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8", "mxfp8-32x32", "custom")
-PRECISION_FLAGS = (*_FORMATS, *_GATHERS, "fp8-recipe", "fp4-recipe")
+_REUSED_BUFFER = "reuse-grad-buf-for-mxfp8-param-ag"
+PRECISION_FLAGS = (*_FORMATS, *_GATHERS, _REUSED_BUFFER, "fp8-recipe", "fp4-recipe")
 _ROW_PARALLEL = ("output projection", "fc2")
 # Beside a simple kernel's bandwidth. From the microbenchmarks, whose products include their input's cast.
 _CAST_EFFICIENCY = 0.8
@@ -75,6 +76,10 @@ def precision_flags(precision: str, recipe: str | None = None) -> Flags:
     if precision == "nvfp4":
         return {"fp4-format": "e2m1"}
     return {"fp8-format": "hybrid", "fp8-recipe": "mxfp8" if precision == "mxfp8" else recipe}
+
+
+def gather_flags(precision: str) -> Flags:
+    return {_GATHERS[precision == "nvfp4"]: True, _REUSED_BUFFER: precision == "mxfp8"}
 
 
 def _is_narrow(b: Builder, module: Module) -> bool:
@@ -282,7 +287,7 @@ class NarrowParamGather(Feature):
 
     name = "narrow_param_gather"
     changes_training = True
-    also_reads = (*_GATHERS, "reuse-grad-buf-for-mxfp8-param-ag")
+    also_reads = (*_GATHERS, _REUSED_BUFFER)
     acts_on = ("gather weights",)
 
     def read(self, args: Arguments, layout: Layout) -> bool:
@@ -290,13 +295,8 @@ class NarrowParamGather(Feature):
         return args.has(*_GATHERS) and bool(_in_flags(args)) and not args.has("use-torch-fsdp2")
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
-        if not layout.setting(self.name):
-            return {}
-        return {
-            _GATHERS[workload.precision == "nvfp4"]: True,
-            "reuse-grad-buf-for-mxfp8-param-ag": workload.precision == "mxfp8",
-            "use-distributed-optimizer": True,
-        }
+        is_on = layout.setting(self.name)
+        return gather_flags(workload.precision) | {"use-distributed-optimizer": True} if is_on else {}
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         if not (args.has(*_GATHERS) or strategy_of(job.workload)):
