@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
 from typing_extensions import Unpack
 
@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     seq_length: int
     global_batch_size: int
     dtype: str
+    precision: str
     framework: str
     features: str | Sequence[str]
     """As "lora packed" or ["lora", "packed"]."""
@@ -116,18 +117,24 @@ def predict(
     devices_per_node: int | None = None,
     memory_gib: float | None = None,
     features: str | Sequence[str] = (),
+    precision: str | None = None,
 ) -> list[dict[str, Any]]:
     """Time and memory for each row of a run table, or each run of a log or a folder of logs."""
     from raysearch.commands.predict import predict
     from raysearch.inputs.features import read_words
     from raysearch.inputs.request import read_hardware
+    from raysearch.job.precision import JobPrecision
+    from raysearch.workload.sharding import one_of
 
     for name, value in (("memory_gib", memory_gib), ("devices_per_node", devices_per_node)):
         if value is not None and not 0 < value < 1e9:
             raise InputError(f"--{name.replace('_', '-')} is {value}: should be a positive number")
     device = read_hardware(_plain(hardware)) if hardware else None
     sources = list(map(Path, _listed(measured or ())))
-    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, read_words(features))
+    words = read_words(features)
+    if precision is not None:
+        words += (f"precision={one_of(get_args(JobPrecision), precision, '--precision')}",)
+    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, words)
     for note in answer.notes:
         _progress().say(note)
     for each in answer.set_aside:

@@ -10,6 +10,7 @@ from raysearch.job import DTYPE_BYTES
 from raysearch.job.layouts import Floats, Num
 from raysearch.workload.builder import Builder
 from raysearch.workload.features.fsdp import replica_group, shard_groups
+from raysearch.workload.features.precision import layer_weight_bytes
 from raysearch.workload.sharding import Strategy, strategy_of, wire_precisions
 
 # Megatron-FSDP lets at least so many gradients wait for their reduction, and gathers half as many ahead.
@@ -124,7 +125,8 @@ def _of_megatron(s: _Stage) -> Gathered:
     strategy, narrow, wide, queued = s.strategy, s.weight_bytes, s.wire_bytes, s.queued
     capacity = 2 * queued.layer if strategy.stage == 3 else 2 * _BUCKET_PARAMETERS
     capacity = np.maximum(capacity, _LEAST_QUEUE * (strategy.library == "megatron"))
-    ahead = narrow * np.minimum(np.maximum(2 * s.weights.layer, capacity / 2), s.weights.layers)
+    gathered = layer_weight_bytes(s.c.workload)
+    ahead = gathered * np.minimum(np.maximum(2 * s.weights.layer, capacity / 2), s.weights.layers)
     root, ahead = (size * (strategy.stage == 3) for size in (s.root_bytes, ahead))
     full = np.minimum(capacity + 2 * queued.layer, queued.layers + queued.output)
     done = s.layers * np.clip((full - queued.output) / np.maximum(queued.layers, 1), 0, 1)

@@ -95,7 +95,10 @@ class Timing:
     def probed(self, dtype: str) -> set[str]:
         """Which of operators, narrow products, node and network rest on measurements."""
         is_narrow = dtype in NARROW_BYTES
-        causes = {"operators": self._half if is_narrow else dtype, "narrow products": is_narrow and dtype}
+        causes = {
+            "operators": self._half if is_narrow else dtype,
+            "narrow products": dtype if is_narrow else "",
+        }
         return self._links | {cause for cause, own in causes.items() if self._timings.get(("linear", own))}
 
     @property

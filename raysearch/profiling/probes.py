@@ -162,7 +162,9 @@ def _collectives(
             powers = np.log2(np.clip(groups[size, local], 1024, largest_bytes))
             steps = np.unique(np.linspace(powers.min(), powers.max(), _SIZES_PER_GROUP).round())
             probes += [
-                CollectiveProbe(op=kind, payload_bytes=2 ** int(power), group_size=size, per_node=local, beyond=beyond)
+                CollectiveProbe(
+                    op=kind, payload_bytes=2 ** int(power), group_size=size, per_node=local, beyond=beyond
+                )
                 for power in steps
             ]
     return probes

@@ -107,7 +107,11 @@ class Profiler:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*(self._quick_check.notes if self._quick_check else ()), *self._workers.notes, *dict.fromkeys(self._notes))
+        return (
+            *(self._quick_check.notes if self._quick_check else ()),
+            *self._workers.notes,
+            *dict.fromkeys(self._notes),
+        )
 
     @property
     def device_fault(self) -> Skipped | None:

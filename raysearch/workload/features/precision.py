@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from raysearch.errors import InputError
-from raysearch.job import Framework, Job, Layout, Model, Workload
+from raysearch.job import DTYPE_BYTES, Framework, Job, Layout, Model, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Num
@@ -80,6 +80,12 @@ def precision_flags(precision: str, recipe: str | None = None) -> Flags:
 
 def gather_flags(precision: str) -> Flags:
     return {_GATHERS[precision == "nvfp4"]: True, _REUSED_BUFFER: precision == "mxfp8"}
+
+
+def layer_weight_bytes(workload: Workload) -> float:
+    """Of one of a layer's weights, as Megatron's FSDP gathers it."""
+    is_narrow = workload.is_narrow and "narrow_param_gather" in feature_settings(workload.stack.features)
+    return NARROW_BYTES[workload.precision] if is_narrow else DTYPE_BYTES[workload.dtype]
 
 
 def _is_narrow(b: Builder, module: Module) -> bool:
