@@ -131,17 +131,18 @@ class Timing:
             ]
             table = np.reshape(rows, (-1, len(KINDS[kind].shape) + 1)).astype(float)
             wide = self._half if dtype in NARROW_BYTES else dtype
-            flops_per_s = hardware.peak_flops(wide) * hardware.compute_efficiency
+            flops_per_s = hardware.sustained_flops(dtype, "attention" in kind)
             bytes_per_s = hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency
             if not rows:
                 # A profile lacks some kinds. They run on the same cores and memory as those that it has.
-                flops_per_s = 2 * self._rate_when_large("linear", wide) or flops_per_s
+                share = (
+                    hardware.attention_efficiency / hardware.compute_efficiency if "attention" in kind else 1
+                )
+                flops_per_s = 2 * share * self._rate_when_large("linear", wide) or flops_per_s
                 bytes_per_s = self._rate_when_large("stream", wide) or bytes_per_s
             if dtype != wide:
                 probed = 0 if rows else 2 * self._rate_when_large("linear", dtype)
                 flops_per_s = probed or flops_per_s * speed_up(hardware, dtype)
-            if "attention" in kind:
-                flops_per_s *= hardware.attention_efficiency / hardware.compute_efficiency
             self._operators[kind, dtype, direction] = OperatorTimeRegressor(
                 flops_per_s=flops_per_s,
                 bytes_per_s=bytes_per_s,
@@ -203,7 +204,7 @@ class Timing:
         hardware = self.hardware
         gb_per_s = hardware.host_link_gb_per_s if work.through == "link" else hardware.host_memory_gb_per_s
         total_s = work.bytes / (1e9 * gb_per_s)
-        window_s = work.overlap_flops / (hardware.peak_flops("bf16") * hardware.compute_efficiency)
+        window_s = work.overlap_flops / hardware.sustained_flops("bf16")
         seconds = total_s - np.minimum(total_s, window_s) * (1 - _HIDDEN_COPY_COST)
         table[FORWARD, SWAP] += seconds * work.calls.forward
         table[BACKWARD, SWAP] += seconds * work.calls.backward
@@ -245,9 +246,7 @@ class Timing:
         for _, call, world_size in entries:
             # A call that a layout does not make is given a group of one, which takes no time.
             size = np.where(call.calls.forward + call.calls.backward > 0, call.group.size, 1)
-            window_s = call.overlap_flops / (
-                hardware.peak_flops(call.payload.precision) * hardware.compute_efficiency
-            )
+            window_s = call.overlap_flops / hardware.sustained_flops(call.payload.precision)
             sent_bytes = call.payload.bytes
             if call.share_sent:
                 # A row crosses the network once for each node or rack, whose own links pass it on meanwhile.
