@@ -73,8 +73,8 @@ def test_any_value_gives_ordered_bounds_and_shows_no_path(value):
 
 
 def test_a_features_flags_count_once():
-    (fp8,) = ignored("--fp8-param-gather --fp8-recipe mxfp8 --fp8-format hybrid --fp8-margin 1")
-    assert fp8.flags == ("--fp8-format hybrid", "--fp8-param-gather")
+    (swap,) = ignored("--smart-swap --adaptive-recompute-profiling-step 5 --adaptive-memory-optimization")
+    assert set(swap.flags) == {"--smart-swap", "--adaptive-memory-optimization"}
 
 
 def test_bounds_follow_a_flags_value():

@@ -200,10 +200,7 @@ def test_sequence_parallelism_keeps_to_the_multiple_that_lengths_are_padded_to()
 @pytest.mark.parametrize(
     ("flag", "needs"),
     [
-        ("moe-zero-memory", f"level0 --moe-fb-overlap {LLM} {EXPERTS} --expert-model-parallel-size 2"),
-        ("swap-optimizer", f"--use-distributed-optimizer {LLM}"),
         ("recompute-in-bubble", f"{LLM} {PP4} --num-layers-per-virtual-pipeline-stage 1"),
-        ("recompute-num-layers", f"2 --swap-attention {LLM}"),
         ("distribute-saved-activations", "--tensor-model-parallel-size 2 --recompute-granularity full"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,6 +72,10 @@ def refusal(device, monkeypatch):
 
     # The config also asks whether Transformer Engine is there, which has nothing to do with the layout.
     monkeypatch.setattr(utils, "get_te_version", lambda: Version("2.12"))
+    engine = SimpleNamespace(
+        FusedAdam=lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None
+    )
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.optimizers", engine)
     for name in ("permute", "sort_chunks_by_index"):
         for kernel in (name, f"{name}_with_probs", "unpermute"):
             monkeypatch.setattr(moe_utils, f"fused_{kernel}", object(), raising=False)

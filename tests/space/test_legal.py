@@ -1,14 +1,17 @@
 import itertools
 
+import numpy as np
 import pytest
 
 from raysearch.errors import InputError
 from raysearch.job import FrameworkOptions, Layout
+from raysearch.job.layouts import Layouts
 from raysearch.job.stages import layers_by_chunk, splits
+from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.fix import read_fix, read_layout
 from raysearch.space.legal import Space, require_space
 from raysearch.space.rules import RULES, why_illegal
-from tests.models import DEEPSEEK, LLAMA, LLAMA_8B, MIXTRAL, job, large_job, workload
+from tests.models import DEEPSEEK, FUSED, LLAMA, LLAMA_8B, MIXTRAL, job, large_job, workload
 
 
 def test_the_space_is_what_the_rules_written_out_by_hand_allow():
@@ -101,8 +104,20 @@ def test_a_refusal_gives_its_reason_with_the_numbers(model, settings, reason):
     assert reason in why_illegal(workload(model, seq_length=12), Layout(**settings))
 
 
-def test_every_rule_has_a_case_above():
-    assert len(REFUSALS) == len(RULES)
+def test_every_rule_refuses_some_layout_and_says_why():
+    generator, unbroken = np.random.default_rng(0), set(RULES)
+    for model, settings, _ in REFUSALS:
+        x = Layouts.of([Layout(**settings)] * 60)
+        for name in sorted(DIMENSIONS.keys() - Layout.model_fields):
+            x = x.with_(**{name: generator.choice([0, 0, 1, 2, 3], len(x))})
+        x = Layouts.joined(
+            [Layouts.of([Layout(**settings)]), x, x.with_(recompute=generator.choice(3, len(x)))]
+        )
+        for work in (workload(model, seq_length=12), workload(model, 12, dtype="bf16", stack=FUSED)):
+            for rule in [rule for rule in unbroken if np.any(rule.broken(work, x))]:
+                assert rule.why(work, x[int(np.argmax(rule.broken(work, x)))])
+                unbroken.remove(rule)
+    assert not [rule.broken.__code__ for rule in unbroken]
 
 
 @pytest.mark.parametrize(
