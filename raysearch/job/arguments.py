@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import overload
 
 from raysearch.errors import InputError
@@ -14,12 +15,14 @@ Flags = dict[str, object]
 """Flag names with their values: True for a switch, and False, None or 0 to leave one out."""
 
 
+@lru_cache(maxsize=4096)
 def flag_name(word: str) -> str | None:
     """`seq-length` for `--seq_length=8`; None for a word that is not a flag."""
     match = _FLAG.fullmatch(word)
     return match and match[1].replace("_", "-")
 
 
+@lru_cache(maxsize=4096)
 def _plain(name: str) -> str:
     return name.lstrip("-").replace("_", "-")
 
@@ -84,7 +87,8 @@ class Arguments:
 
     def without(self, *names: str) -> "Arguments":
         """Every use of these flags goes, with its values."""
-        gone = set(map(_plain, names))
+        if not (gone := self._last.keys() & map(_plain, names)):
+            return self
         return self._of(words for name, words in self._uses if name not in gone)
 
     def only(self, *names: str) -> "Arguments":

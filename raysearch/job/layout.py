@@ -115,9 +115,11 @@ class Layout(Value):
 
     def setting(self, name: str) -> Any:
         """The value of any dimension, whether it has a field or is among `features`."""
-        return (feature_settings(self.features) | vars(self)).get(name, 0)
+        return vars(self)[name] if name in vars(self) else feature_settings(self.features).get(name, 0)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Layout":
+        if all(self.setting(name) == value for name, value in settings.items()):
+            return self
         fields = {name: value for name, value in settings.items() if name in Layout.model_fields}
         others = {name: int(value) for name, value in settings.items() if name not in fields}
         return self.replace(**{"features": feature_words(feature_settings(self.features) | others)} | fields)

@@ -48,7 +48,7 @@ class Savers:
         )
         plain = self.with_least_recompute(x.take(legal[:, 0]).with_(**smallest))
         is_counted = self._counted(plain).any(0)
-        is_open = legal[:, 1:].any(1) | is_counted.any()
+        is_open = np.asarray(legal[:, 1:].any(1) | is_counted.any())
         whole = np.where(plain.recompute_num_layers, plain.recompute_num_layers, largest_chunk(model, plain))
         is_cheapest = ((whole == 1) | (self._may_recompute_fewer(plain) == 0)) & ~is_counted
         is_open[plain.column("place")[is_cheapest]] = False
@@ -133,7 +133,7 @@ class Savers:
         return with_fewest(self._workload.model, x, [RECOMPUTED], which, self._fits, self._has_legal_counts)
 
     def _may_recompute_fewer(self, x: Layouts) -> Ints:
-        return ((x.recompute == FULL) & (RECOMPUTED not in self._job.fix)).astype(np.int64)
+        return np.asarray((x.recompute == FULL) & (RECOMPUTED not in self._job.fix), np.int64)
 
     def _counted(self, x: Layouts) -> Mask:
         """Which counts each layout's savers have, shape (counts, layouts)."""

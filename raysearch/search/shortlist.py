@@ -231,7 +231,7 @@ class _Found:
     def _savers_rival_s(self, x: Layouts) -> Floats:
         if not self._fold:
             return np.full(len(x), np.inf)
-        return np.minimum(self._best_s(x, *DEGREES), _NEAR_THE_FASTEST * self._time_s.min(initial=np.inf))
+        return self._best_s(x, *DEGREES).clip(max=_NEAR_THE_FASTEST * self._time_s.min(initial=np.inf))
 
     def _best_s(self, x: Layouts, *names: str) -> Floats:
         """For each, the best time so far among the layouts that agree with it in these."""

@@ -10,6 +10,7 @@ from ray.util.placement_group import PlacementGroup
 from raysearch.cluster.gang import Gang
 from raysearch.cluster.placement import request
 from raysearch.cluster.pool import Pool
+from raysearch.cluster.racks import in_rack_order
 from raysearch.journal.records import Measurement, Proposal, Setup, TrainingProbe, TrainingReport
 from raysearch.profiling.probes import SECONDS_PER_RUN
 from raysearch.profiling.trainer import Files, Trainer
@@ -60,7 +61,7 @@ class ValidationTrial(tune.Trainable):
         self._setup, self._trainer, pool = ranks_setup, trainer, self._assignment.pool
         group = ray.util.get_current_placement_group()
         assert group
-        self._gang = Gang(pool, group, range(pool.nodes), "validation", trainer.ranks)
+        self._gang = Gang(pool, group, in_rack_order(pool, group), "validation", trainer.ranks)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._assignment = new_config["assignment"]
