@@ -85,7 +85,7 @@ WITHOUT_EFFECT = MappingProxyType(
             only-convert-last-checkpoint mg-save-dir hf-save-dir hf-cfg-dir no-shared-storage""",
         "data": """
             *data-path *data-args-path *cache-path *dataset* dataloader-* data-per-class-fraction split
-            mock-data num-workers no-mmap-bin-files no-data-sharding reset-position-ids eod-mask-loss fim-*
+            mock-data num-workers no-mmap-bin-files no-data-sharding eod-mask-loss fim-*
             allow-ambiguous-pad-tokens no-shuffle padded-samples handler-name streaming json-keys map-keys
             split-sentences keep-newlines interleave-probs mix-strategy overwrite-cache cache-dir max-samples
             script-data-dir append-eod reward-tokens output-prefix workers n-subs merge-group-keys

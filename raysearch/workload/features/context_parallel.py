@@ -45,15 +45,15 @@ class Spread(NamedTuple):
     """Each rank has the heads of this many tensor-parallel ranks, and that much less of the sequence."""
 
 
-def _ulysses_ranks(x: Layouts) -> Num:
+def ulysses_ranks(x: Layouts) -> Num:
     return np.where(x.cp_method == ULYSSES, x.cp, np.maximum(x.column("ulysses_degree_in_cp"), 1))
 
 
 def _too_few_query_groups(w: Workload, x: Layouts) -> Num:
     """MindSpeed then repeats them for every attention head."""
-    ranks, is_mindspeed = x.tp * _ulysses_ranks(x), w.stack.npu_kernels is not None and w.stack.fused_kernels
+    ranks, is_mindspeed = x.tp * ulysses_ranks(x), w.stack.npu_kernels is not None and w.stack.fused_kernels
     repeats = (ranks > w.model.kv_heads) & is_mindspeed
-    return (_ulysses_ranks(x) > 1) & (w.model.kv_heads % ranks != 0) & ~repeats
+    return (ulysses_ranks(x) > 1) & (w.model.kv_heads % ranks != 0) & ~repeats
 
 
 def _ulysses_needs(x: Layout, heads: str) -> str:
@@ -90,7 +90,7 @@ class ContextParallelMethod(Feature):
         ),
         Rule(
             lambda w, x: (
-                (_ulysses_ranks(x) > 1) & (w.model.num_attention_heads % (x.tp * _ulysses_ranks(x)) != 0)
+                (ulysses_ranks(x) > 1) & (w.model.num_attention_heads % (x.tp * ulysses_ranks(x)) != 0)
             ),
             lambda w, x: _ulysses_needs(x, f"{w.model.num_attention_heads} attention heads"),
         ),
@@ -133,7 +133,7 @@ class ContextParallelMethod(Feature):
 
     def transform(self, b: Builder, setting: Num) -> None:
         window = np.maximum(b.x.column("cp_window_size"), 1)
-        attend_across(b, Spread(setting, Group("cp", b.x.cp, b.tp), _ulysses_ranks(b.x), window))
+        attend_across(b, Spread(setting, Group("cp", b.x.cp, b.tp), ulysses_ranks(b.x), window))
 
 
 def attend_across(b: Builder, spread: Spread) -> None:
@@ -188,8 +188,32 @@ def attend_across(b: Builder, spread: Spread) -> None:
         b.collective("send_recv", group, sent, Calls(ring * forward), steps * hop_flops)
         returning = Calls(input_gradient=ring * backward)
         b.collective("send_recv", group, with_gradients, returning, 2.5 * steps * hop_flops)
-    b.elementwise(2 * output, 2 * (query + keys_values), count=ring * (outer.size - 1))
+    if b.npu:
+        _ring_in_python(b, ring, outer.size, output, query, keys_values)
+    else:
+        b.elementwise(2 * output, 2 * (query + keys_values), count=ring * (outer.size - 1))
 
     for size in ((query + output) / 2, keys_values / 2):
         b.collective("all_to_all", inner, b.tensor("heads", size), BOTH_PASSES.times(2 * ulysses))
         b.elementwise(4 * size, 4 * size, count=2 * ulysses)
+
+
+def _ring_in_python(b: Builder, ring: Num, steps: Num, output: Num, query: Num, keys_values: Num) -> None:
+    """The kernels around MindSpeed's ring, as torch_npu launches them."""
+    # Keys and values are joined, and copied into the buffers that travel.
+    b.elementwise(1.6 * keys_values, count=5 * ring)
+    b.elementwise(0, 1.6 * keys_values + query / 10, count=10 * ring)
+    # Each step adds to three gradients, and each but the first merges its output with the earlier ones'.
+    b.elementwise(0, query + keys_values, count=3 * ring * steps)
+    kernels, moved = (4, 5 * output) if FusedRingUpdate.name in b.kept else (21, 33 * output)
+    b.elementwise(moved / kernels, count=kernels * ring * (steps - 1))
+
+
+class FusedRingUpdate(Feature):
+    """`--use-fused-ring-attention-update`: one kernel merges a ring's outputs, in place of 18 in fp32."""
+
+    name = "fused_ring_update"
+    also_reads = ("use-fused-ring-attention-update",)
+
+    def read(self, args: Arguments, layout: Layout) -> bool:
+        return args.has(*self.also_reads)
