@@ -8,6 +8,7 @@ from predictors.base import p_norm
 from raysearch.cost.costs import Costs
 from raysearch.cost.gathering import exposed_traffic
 from raysearch.cost.layer_costs import add_terms
+from raysearch.cost.pairing import hidden_s, net_share
 from raysearch.cost.stages import IN_ADVANCE, Contents, chunk_contents
 from raysearch.cost.terms import (
     CONTENTION,
@@ -21,9 +22,11 @@ from raysearch.cost.terms import (
 )
 from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job import Hardware
+from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import chunk_sizes
-from raysearch.schedules import by_schedule, schedule_of
+from raysearch.schedules import PIPELINE, by_schedule, schedule_of
+from raysearch.schedules.paired import PAIRINGS, has_pairs
 from raysearch.schedules.simulation import duration_s
 
 Pipeline = Literal["formula", "bound", "simulated"]
@@ -61,11 +64,24 @@ class CriticalPath:
         ]
         self._boundary_s = (sides(weights) @ costs.boundary_seconds).take(costs.boundaries[1], -1)
         times = self._times(costs.stages.contents, slice(None))
+        self._hidden_s, self._net = self._hidden_in_pairs(), net_share(costs.hardware, weights)
+        if self._hidden_s is not None:
+            # These are a stage's times between the fill and the drain, where every pass is in a pair.
+            times[BACKWARD, 0] -= self._net * costs.per_stage(self._hidden_s)
         self._device_s, self._host_s = times.sum(0)
         self.stage_s = slower_of(self._device_s, self._host_s, costs.hardware)
         self.pass_s = times.sum(1) * (self.stage_s / (self._device_s + self._host_s))
         """Each stage's forward and backward time for one micro-batch, shape (2, columns, layouts)."""
         self.slowest = np.arange(len(self.stage_s))[:, None] == self.stage_s.argmax(0)
+
+    def _hidden_in_pairs(self) -> Floats | None:
+        """By one layer of each kind, shape (kinds, layouts). None if no layout has pairs."""
+        c, x = self.costs, self.costs.layouts
+        if not any(map(x.may_have, PAIRINGS)) or net_share(c.hardware, self.weights) <= 0:
+            return None
+        asked = "delay_wgrad_compute" in feature_settings(c.workload.stack.features)
+        delayed = np.maximum(x.column("moe_fb_overlap"), asked)
+        return hidden_s(c.layers, c.description, self.weights, delayed) * has_pairs(x)
 
     def _times(self, contents: Contents, rows: Ints | slice) -> Floats:
         """Shape (passes, device or host, chunks or columns, rows)."""
@@ -77,46 +93,54 @@ class CriticalPath:
             times += np.einsum("kpsn,kcn->pscn", change_s[..., rows], exempt)
         return times
 
-    def chunk_times(self, rows: Ints) -> Floats:
-        """For layouts with the same stages and vpp, in the model's order: shape (passes, chunks, rows)."""
-        x = self.costs.layouts.take(rows)
-        times = self._times(chunk_contents(self.costs.description, x, self.costs.layer_counts), rows)
-        by_stage = times.reshape(2, 2, x.vpp[0], x.stages[0], len(x))
+    def chunk_times(self, rows: Ints) -> tuple[Floats, Floats, Floats]:
+        """Of each chunk's forward and backward pass alone, and what its layers gain in a pair.
+
+        The layouts have the same PIPELINE. Each shape is (chunks in the model's order, rows).
+        """
+        c, x = self.costs, self.costs.layouts.take(rows)
+        contents, shape = chunk_contents(c.description, x, c.layer_counts), (x.vpp[0], x.stages[0], len(x))
+        by_stage = self._times(contents, rows).reshape(2, 2, *shape)
         device_s, host_s = by_stage.sum((0, 2))
         # Chunks keep their proportions, and each stage's total is the slower of its device's and its host's.
-        scaled: Floats = by_stage.sum(1) * (
-            slower_of(device_s, host_s, self.costs.hardware) / (device_s + host_s)
-        )
-        return scaled.reshape(2, -1, len(x))
+        stage_s = slower_of(device_s, host_s, c.hardware)
+        forward_s, backward_s = by_stage.sum(1) * (stage_s / (device_s + host_s))
+        saved_s = np.zeros(shape)
+        if self._hidden_s is not None:
+            saved_s = self._net * (contents.layers * self._hidden_s[:, None, rows]).sum(0).reshape(shape)
+            gain_s = stage_s - slower_of(device_s - saved_s.sum(0), host_s, c.hardware)
+            saved_s *= gain_s / np.maximum(saved_s.sum(0), 1e-300)
+        return forward_s.reshape(-1, len(x)), backward_s.reshape(-1, len(x)), saved_s.reshape(-1, len(x))
 
     def pipeline_s(self, how: Literal["bound", "simulated"]) -> Floats:
         x, micro_batches = self.costs.layouts, self.costs.micro_batches
         seconds: Floats = micro_batches * self.stage_s[0]
-        for rows in x.groups("stages", "vpp"):
-            if (stages := int(x.stages[rows[0]])) == 1:
+        for rows in x.groups(*PIPELINE):
+            schedule, stages = schedule_of(x.take(rows[:1])), int(x.stages[rows[0]])
+            if stages == 1 and not schedule.pairs:
                 continue
-            schedule, times = schedule_of(x.take(rows[:1])), self.chunk_times(rows)
+            forward_s, backward_s, saved_s = self.chunk_times(rows)
             seconds[rows] = schedule.least_duration_s(
-                times[FORWARD], times[BACKWARD], stages, micro_batches[rows]
+                forward_s, backward_s - saved_s, stages, micro_batches[rows]
             )
             for count in np.unique(micro_batches[rows]).tolist() if how == "simulated" else ():
                 same = micro_batches[rows] == count
                 # A long step is extrapolated, which can fall short.
                 played_s = duration_s(
-                    schedule, times[FORWARD][:, same], times[BACKWARD][:, same], stages, count
+                    schedule, forward_s[:, same], backward_s[:, same], stages, count, saved_s[:, same]
                 )
                 seconds[rows[same]] = np.maximum(played_s, seconds[rows[same]])
             if x.may_have(IN_ADVANCE):
-                seconds[rows] = self._with_recompute_in_advance(rows, seconds[rows], times[FORWARD])
+                seconds[rows] = self._with_recompute_in_advance(rows, seconds[rows], forward_s)
         return seconds
 
     def _with_recompute_in_advance(self, rows: Ints, seconds: Floats, forward_s: Floats) -> Floats:
         """Chunks of one layer recompute while they wait for a gradient, which takes that out of the drain."""
         x = self.costs.layouts.take(rows)
         has_one_layer = np.max(chunk_sizes(self.costs.workload.model.num_layers, x), 0) == 1
-        hidden_s = x.column(IN_ADVANCE) * has_one_layer * (x.pp - 1) * np.median(forward_s, 0)
+        early_s = x.column(IN_ADVANCE) * has_one_layer * (x.pp - 1) * np.median(forward_s, 0)
         busy_s = self.costs.micro_batches[rows] * self.stage_s[:, rows].max(0)
-        return np.asarray(np.maximum(seconds - hidden_s, np.minimum(busy_s, seconds)))
+        return np.asarray(np.maximum(seconds - early_s, np.minimum(busy_s, seconds)))
 
     def visits(self, how: Pipeline) -> Floats:
         """How many micro-batches' worth of each stage lie on the path, shape (columns, layouts)."""
@@ -138,12 +162,18 @@ class CriticalPath:
             own = np.einsum("kcn,cn->kn", counts, visits)[:, None].repeat(2, 1)
             calls, terms = calls - own, terms + others.seconds(own)
         terms += c.layers.seconds(calls)
+        if self._hidden_s is not None:
+            ep = link_terms("ep")
+            traffic = c.layers.weighted_seconds(np.eye(len(TERMS))[ep]).sum(1).take(c.layers.row, -1)
+            share = self._hidden_s / np.maximum(self.weights[ep] @ traffic, 1e-300)
+            terms[ep] -= np.einsum("ktn,kn->tn", traffic, once * share)
+            terms[CONTENTION] += (once * self._hidden_s).sum(0) * c.hardware.overlap_cost
         for table, crossed in zip(c.boundary_seconds, () if only_recompute else crossings, strict=False):
             add_terms(terms, table, c.boundaries[1], np.einsum("pcn,cn->pn", crossed, visits))
         if terms[dp := link_terms("dp")].any():
             # FSDP gathers a recomputed layer's weights only once for both of its later passes.
-            terms[dp], hidden_s = exposed_traffic(c, self.pass_s, self.weights, visits * (not only_recompute))
-            terms[CONTENTION] += hidden_s * c.hardware.overlap_cost
+            terms[dp], behind_s = exposed_traffic(c, self.pass_s, self.weights, visits * (not only_recompute))
+            terms[CONTENTION] += behind_s * c.hardware.overlap_cost
         return terms
 
     def step_end_terms(self, column: int | None = None) -> Floats:

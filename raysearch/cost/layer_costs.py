@@ -10,6 +10,7 @@ from raysearch.cost.terms import LOSS, TERMS
 from raysearch.cost.timing import Described, Timing
 from raysearch.job.layouts import Floats, Ints, Layouts
 from raysearch.job.submodels import submodels
+from raysearch.schedules.paired import PAIRINGS
 from raysearch.workload.description import Description, Sublayer
 from raysearch.workload.footprint import Footprint, footprint
 from raysearch.workload.layers.vocabulary import Loss
@@ -52,7 +53,7 @@ class LayerCosts:
     ) -> None:
         """With `least_over`, the tables hold the least that any of those values of those dimensions give."""
         self._timing, self._description, self._devices_per_node = timing, description, devices_per_node
-        rows, self.row = x.distinct(*description.dimensions, "world_size")
+        rows, self.row = x.distinct(*description.dimensions, *PAIRINGS, "world_size")
         self.layouts = x.take(rows)
         x = self.layouts.with_(devices=self.layouts.world_size)
         views = {submodel: submodel.layouts(x) for submodel in submodels(description.workload)}
@@ -146,9 +147,13 @@ class LayerCosts:
 
         return self._tables("seconds", work_out)
 
+    def by_sublayer(self, weights: Floats) -> list[Floats]:
+        """Sums of the terms, each of shape (passes, sums, rows). `weights` is (sums, terms)."""
+        return [self._by_row(n, weights @ table) for n, table in enumerate(self._sublayer_seconds)]
+
     def weighted_seconds(self, weights: Floats) -> Floats:
-        """Sums of the terms, shape (kinds of layer, passes, sums, rows). `weights` is (sums, terms)."""
-        own = [self._by_row(n, weights @ table) for n, table in enumerate(self._sublayer_seconds)]
+        """The same for whole layers, shape (kinds of layer, passes, sums, rows)."""
+        own = self.by_sublayer(weights)
         return np.array([sum(own[n] for n in kind.sublayers) for kind in self._description.kinds])
 
     def seconds(self, calls: Floats) -> Floats:

@@ -13,6 +13,7 @@ from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import chunk_sizes
 from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import by_schedule
+from raysearch.schedules.paired import PAIRINGS, has_pairs
 from raysearch.workload.builder import Builder
 
 # An fp32 weight and Adam's two moments.
@@ -167,6 +168,10 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         layer_peak = np.maximum(layer_peak, present[k] * peak[k])
         layer_saved = layer_saved + present[k] * (saved[k] - layer_saved)
     remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + unspared + hidden)
+    if any(map(x.may_have, PAIRINGS)):
+        # The other pass of a pair is past its attention before this one has freed anything.
+        ahead = np.max([present[k] * (saved[k] - sizes.routed_bytes[k]) for k in body], 0)
+        remade = remade + has_pairs(x) * (c.micro_batches > 1) * (recomputed < layers) * ahead
     tied: Num = 0
     if submodel.model.tied_embeddings and c.trains_embedding:
         # Autograd holds the output layer's gradient until the embedding's is ready, and then adds them.

@@ -150,8 +150,12 @@ def _for_workload(args: Arguments, workload: Workload) -> Arguments:
 
 def variables_for(launch: Launch, layout: Layout) -> dict[str, str]:
     """What the script exports, and what Megatron asks for beside this layout. It may hold secrets."""
-    fsdp = Arguments(launch.args).has("use-torch-fsdp2", "use-megatron-fsdp", "use-custom-fsdp")
-    if layout.tp * layout.cp == 1 or fsdp or "--overlap-moe-expert-parallel-comm" in launch.args:
+    args, overlaps = Arguments(launch.args), layout.setting("a2a_overlap")
+    if overlaps and not args.has("overlap-moe-expert-parallel-comm"):
+        # With one connection the all-to-alls would wait for the computation that is to hide them.
+        return launch.variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+    fsdp = args.has("use-torch-fsdp2", "use-megatron-fsdp", "use-custom-fsdp")
+    if layout.tp * layout.cp == 1 or fsdp or overlaps:
         return dict(launch.variables)
     return launch.variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 

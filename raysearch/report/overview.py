@@ -56,11 +56,12 @@ def timed_step(estimator: Estimator, workload: Workload, layout: Layout, most_pa
     """Scaled so that the whole step takes the predicted time. A step of over `most_passes` is shortened."""
     costs = estimator.costs(workload, Layouts.of([layout]))
     path = estimator.path(costs)
-    forward_s, backward_s = path.chunk_times(np.zeros(1, np.int64))
+    forward_s, backward_s, saved_s = path.chunk_times(np.zeros(1, np.int64))
     stages, micro_batches = layout.stages, int(costs.micro_batches[0])
     seconds = seconds_by_use(estimator, workload, layout)
     end_s = seconds["optimizer"] + seconds["dp communication"]
     scale = (sum(seconds.values()) - end_s) / path.pipeline_s("simulated")[0]
     shown = min(micro_batches, max(most_passes // (2 * len(forward_s) * stages), 1) * stages)
-    passes = timeline(schedule_of(costs.layouts), forward_s * scale, backward_s * scale, stages, shown)
+    schedule = schedule_of(costs.layouts)
+    passes = timeline(schedule, forward_s * scale, backward_s * scale, stages, shown, saved_s * scale)
     return TimedStep(passes, stages, micro_batches, shown, end_s)

@@ -7,14 +7,18 @@ import numpy as np
 from raysearch.job.layouts import Layouts, Num
 from raysearch.schedules.interleaved import Interleaved
 from raysearch.schedules.one_f_one_b import OneFOneB
+from raysearch.schedules.paired import PAIRINGS, PairedAlone, PairedInterleaved
 from raysearch.schedules.schedule import Schedule
 
-SCHEDULES: tuple[Schedule, ...] = (OneFOneB(), Interleaved())
+SCHEDULES: tuple[Schedule, ...] = (OneFOneB(), Interleaved(), PairedAlone(), PairedInterleaved())
+"""A layout has the last of these that runs it."""
+PIPELINE = ("encoder_pp", "pp", "vpp", *PAIRINGS)
+"""Layouts that agree in these have the same chunks and the same schedule."""
 
 
 def schedule_of(x: Layouts) -> Schedule:
     """Of layouts that all have the same one."""
-    return next(schedule for schedule in SCHEDULES if schedule.runs(x)[0])
+    return next(schedule for schedule in reversed(SCHEDULES) if schedule.runs(x)[0])
 
 
 def by_schedule(x: Layouts, question: Callable[[Schedule], Num]) -> Num:

@@ -13,6 +13,8 @@ class Pass(NamedTuple):
     micro_batch: int
     chunk: int
     """Among this stage's own chunks."""
+    paired: bool = False
+    """Of a backward pass: whether it runs together with the forward pass before it."""
 
 
 def group_size(pp: Num, micro_batches: Num) -> Num:
@@ -25,6 +27,8 @@ class Schedule(ABC):
 
     overlaps_sends: ClassVar[bool]
     """Whether a stage computes while it sends."""
+    pairs: ClassVar[bool] = False
+    """Whether a forward and a backward pass run together once the stage has warmed up."""
 
     @abstractmethod
     def runs(self, x: Layouts) -> Mask:
@@ -44,7 +48,10 @@ class Schedule(ABC):
 
     @abstractmethod
     def least_duration_s(self, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: Num) -> Floats:
-        """A lower bound on the pipeline's time. The arrays have shape (chunks, layouts)."""
+        """A lower bound on the pipeline's time. The arrays have shape (chunks, layouts).
+
+        A backward pass comes without all that it could hide in a pair.
+        """
 
     def most_stage_s(self, step_s: Num, model_s: Num, pp: int, micro_batches: Num, stage: Num) -> Num:
         """An upper bound on a stage's time for one micro-batch, in a step of at most `step_s`.
@@ -87,6 +94,7 @@ class Schedule(ABC):
         ]
         forward = [Pass(True, micro_batch, chunk) for micro_batch, chunk in table]
         backward = [Pass(False, micro_batch, vpp - 1 - chunk) for micro_batch, chunk in table]
-        warm_up = min(int(self.warm_up_passes(pp, vpp, micro_batches, stage)), len(table))
-        steady = [each for pair in zip(forward[warm_up:], backward, strict=False) for each in pair]
+        warm_up = min(int(self.warm_up_passes(pp, vpp, micro_batches, stage)) + self.pairs, len(table))
+        in_turn = zip(forward[warm_up:], backward, strict=False)
+        steady = [each for first, second in in_turn for each in (first, second._replace(paired=self.pairs))]
         return forward[:warm_up] + steady + backward[len(table) - warm_up :]

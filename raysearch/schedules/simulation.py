@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raysearch.job.layouts import Floats, Ints
+from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.schedules.schedule import Pass, Schedule
 
 _MAX_PASSES = 4_000
@@ -22,24 +22,27 @@ class TimedPass(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    """Passes are numbered from 1, each after all that it waits for."""
+    """A step is a pass or a pair of them. Steps are numbered from 1, each after all that it waits for."""
 
-    passes: list[tuple[int, Pass]]
+    steps: list[tuple[int, tuple[Pass, ...]]]
     """Each with its stage."""
     times: Ints
-    """The index of each among the chunks' forward and then backward times."""
-    waves: list[tuple[slice, Ints, Ints]]
-    """Passes that can be timed together, with the pass before each on its stage and that of its input."""
+    """The index of each among the chunks' forward times, their backward times, and then `pairs`."""
+    pairs: Ints
+    """The chunks whose forward and backward passes run together, shape (2, pairs)."""
+    waves: list[tuple[slice, Ints]]
+    """Steps that can be timed together, and those that each waits for, with a row for each cause."""
 
 
 def duration_s(
-    schedule: Schedule, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int
+    schedule: Schedule, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int, saved_s: Num = 0
 ) -> Floats:
-    """Of the whole pipeline, for each layout."""
+    """Of the whole pipeline, for each layout. A chunk's layers gain `saved_s` where they run in a pair."""
 
     def played(count: int) -> Floats:
-        graph, seconds = _graph(schedule, pp, len(forward_s) // pp, count), np.vstack([forward_s, backward_s])
-        parts = np.array_split(seconds, 1 + seconds.shape[1] * len(graph.passes) // _ENDS_AT_ONCE, 1)
+        graph = _graph(schedule, pp, len(forward_s) // pp, count)
+        seconds = _seconds(graph, forward_s, backward_s, saved_s)
+        parts = np.array_split(seconds, 1 + seconds.shape[1] * len(graph.steps) // _ENDS_AT_ONCE, 1)
         return np.concatenate([_ends(graph, part).max(0) for part in parts])
 
     affordable = int(np.clip(_MAX_PASSES // (2 * len(forward_s) * pp), 4, 8)) * pp
@@ -52,49 +55,67 @@ def duration_s(
 
 
 def timeline(
-    schedule: Schedule, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int
+    schedule: Schedule, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int, saved_s: Num = 0
 ) -> list[TimedPass]:
-    """Of one layout."""
-    graph, seconds = (
-        _graph(schedule, pp, len(forward_s) // pp, micro_batches),
-        np.vstack([forward_s, backward_s]),
-    )
+    """Of one layout. The passes of a pair are shown one after the other."""
+    graph = _graph(schedule, pp, len(forward_s) // pp, micro_batches)
+    seconds, found = _seconds(graph, forward_s, backward_s, saved_s), []
     ends = _ends(graph, seconds)[1:, 0]
-    spans = zip(
-        graph.passes, np.maximum(ends - seconds[graph.times, 0], 0).tolist(), ends.tolist(), strict=True
-    )
-    return [TimedPass(stage, *each, start, end) for (stage, each), start, end in spans]
+    starts = np.maximum(ends - seconds[graph.times, 0], 0)
+    for (stage, passes), start_s, end_s in zip(graph.steps, starts.tolist(), ends.tolist(), strict=True):
+        cuts = [start_s, *[start_s + (end_s - start_s) / 3] * (len(passes) - 1), end_s]
+        found += [TimedPass(stage, *each[:3], *cuts[n : n + 2]) for n, each in enumerate(passes)]
+    return found
+
+
+def _seconds(graph: _Graph, forward_s: Floats, backward_s: Floats, saved_s: Num) -> Floats:
+    """What `graph.times` indexes. Of two chunks in a pair, the shorter decides how much is hidden."""
+    (first, second), saved_s = graph.pairs, np.broadcast_to(saved_s, forward_s.shape)
+    paired_s = forward_s[first] + backward_s[second] - np.minimum(saved_s[first], saved_s[second])
+    return np.vstack([forward_s, backward_s, paired_s])
 
 
 def _ends(graph: _Graph, seconds: Floats) -> Floats:
-    """0, and then when each pass ends."""
+    """0, and then when each step ends."""
     ends = np.vstack([0 * seconds[0], seconds[graph.times]])
-    for passes, previous, sources in graph.waves:
-        ends[passes] += np.maximum(ends.take(previous, 0), ends.take(sources, 0))
+    for steps, awaited in graph.waves:
+        ends[steps] += ends.take(awaited, 0).max(0)
     return ends
+
+
+def _steps(order: list[Pass]) -> list[tuple[Pass, ...]]:
+    steps = list[tuple[Pass, ...]]()
+    for each in order:
+        steps.append((*steps.pop(), each) if each.paired else (each,))
+    return steps
 
 
 @lru_cache(maxsize=256)
 def _graph(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> _Graph:
     chunks, latest = pp * vpp, [0] * pp
-    queues = [schedule.order(pp, vpp, micro_batches, stage)[::-1] for stage in range(pp)]
+    queues = [_steps(schedule.order(pp, vpp, micro_batches, stage))[::-1] for stage in range(pp)]
     numbers: dict[tuple[bool, int, int], int] = {}
-    passes, times, waves = list[tuple[int, Pass]](), [], []
+    pairs: dict[tuple[int, ...], int] = {}
+    steps, times, waves = list[tuple[int, tuple[Pass, ...]]](), [], []
     while any(queues):
-        first, previous, sources = len(passes) + 1, [], []
+        first, awaited = len(steps) + 1, []
         for stage, queue in enumerate(queues):
             if not queue:
                 continue
-            forward, micro_batch, local = queue[-1]
-            chunk = local * pp + stage
-            sender = chunk - 1 if forward else chunk + 1
-            source = numbers.get((forward, micro_batch, sender), first) if 0 <= sender < chunks else 0
-            if source < first:
-                passes.append((stage, queue.pop()))
-                times.append(chunk if forward else chunks + chunk)
-                previous.append(latest[stage])
-                sources.append(source)
-                numbers[forward, micro_batch, chunk] = latest[stage] = len(passes)
-        assert sources, "every stage waits for another"
-        waves.append((slice(first, len(passes) + 1), np.array(previous), np.array(sources)))
-    return _Graph(passes, np.array(times), waves)
+            passes = [(each.forward, each.micro_batch, each.chunk * pp + stage) for each in queue[-1]]
+            inputs = [(forward, batch, chunk + (-1 if forward else 1)) for forward, batch, chunk in passes]
+            sources = [numbers.get(each, first) if 0 <= each[2] < chunks else 0 for each in inputs]
+            if max(sources) >= first:
+                continue
+            own = tuple(chunk for *_, chunk in passes)
+            if len(own) > 1:
+                times.append(2 * chunks + pairs.setdefault(own, len(pairs)))
+            else:
+                times.append(own[0] if passes[0][0] else chunks + own[0])
+            steps.append((stage, queue.pop()))
+            awaited.append((latest[stage], sources[0], sources[-1])[: 2 + schedule.pairs])
+            latest[stage] = len(steps)
+            numbers |= dict.fromkeys(passes, len(steps))
+        assert awaited, "every stage waits for another"
+        waves.append((slice(first, len(steps) + 1), np.transpose(awaited)))
+    return _Graph(steps, np.array(times), np.array(list(pairs), np.int64).reshape(-1, 2).T, waves)

@@ -14,10 +14,12 @@ import numpy as np
 from raysearch.cost.critical_path import sharpness, sides, slower_of
 from raysearch.cost.estimator import MEMORY_SIGMAS, Estimator, coordinates
 from raysearch.cost.layer_costs import LayerCosts
-from raysearch.cost.timing import FORWARD
+from raysearch.cost.pairing import least_paired_s, net_share
+from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Mask, Num, columns_read
 from raysearch.job.submodels import SubModel, submodels
-from raysearch.schedules import schedule_of
+from raysearch.schedules import PIPELINE, schedule_of
+from raysearch.schedules.paired import PAIRINGS, has_pairs
 from raysearch.space.legal import Space
 from raysearch.workload.builder import Builder
 from raysearch.workload.description import describe
@@ -64,7 +66,7 @@ class Pruner:
 
         self._open = {name: values for name, values in space.details.items() if name != "micro_batch_size"}
         self._sizes = np.array(sorted(space.details["micro_batch_size"]))
-        rows, self._layers_of = configs.distinct(*description.dimensions)
+        rows, self._layers_of = configs.distinct(*description.dimensions, *PAIRINGS)
         self._cells = configs.take(rows).times(micro_batch_size=self._sizes)
         groups, savers = list(self._all_rows()), space.saver_sets.columns
         most, fewest = ({name: pick(c) for name, c in savers.items()} for pick in (max, min))
@@ -125,7 +127,7 @@ class Pruner:
 
     def _all_rows(self) -> Iterator[Rows]:
         configs = self._space.parallel_configs
-        for group in configs.groups("encoder_pp", "pp", "vpp"):
+        for group in configs.groups(*PIPELINE):
             config, size, first, count = self._space.micro_batch_sizes(group)
             cell = self._layers_of[config] * len(self._sizes) + np.searchsorted(self._sizes, size)
             micro_batches = self._workload.global_batch_size // (configs.dp[config] * size)
@@ -197,7 +199,11 @@ class Pruner:
     def _layer_seconds(self, costs: LayerCosts) -> Floats:
         """For each sub-model a layer's time, its recompute's and the head's, and last the whole model's."""
         hardware, totals = self._estimator.hardware, self._description.before[:, -1]
-        seconds = costs.weighted_seconds(sides(self._estimator.step_time.multipliers_))
+        weights = self._estimator.step_time.multipliers_
+        seconds = costs.weighted_seconds(sides(weights))
+        if (paired := has_pairs(costs.layouts)).any():
+            backward_s = least_paired_s(costs, weights, net_share(hardware, weights)) - seconds[:, FORWARD, 0]
+            seconds[:, BACKWARD, 0] = np.where(paired, backward_s, seconds[:, BACKWARD, 0])
         model_s = np.tensordot(totals, seconds.sum(1), 1)
         # The smooth maximum of the device's and the host's time lies above each of its tangents.
         tangent = (model_s / slower_of(model_s[0], model_s[1], hardware)) ** (sharpness(hardware) - 1)

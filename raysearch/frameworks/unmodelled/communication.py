@@ -72,15 +72,8 @@ UNMODELLED = (
         doubt=SLIGHT,
     ),
     Unmodelled(
-        "All-to-alls behind another micro-batch",
-        "moe-fb-overlap overlap-moe-expert-parallel-comm",
-        settings="delay-wgrad-compute ep-overlap-early-attn-memory-release high-priority-a2a-comm-stream",
-        activations=(0.7, 1.15),
-        shrinks=("ep communication",),
-    ),
-    Unmodelled(
         "All-to-alls behind the same layer",
-        "moe-alltoall-overlap-comm moe-allgather-overlap-comm moe-alltoall-mc2 moe-bmm-mc2 use-pipe-experts "
+        "moe-alltoall-mc2 moe-bmm-mc2 use-pipe-experts "
         "moe-shared-expert-overlap overlap-dispatch-backward-with-experts-wgrad ampipe-degree!=1",
         settings="pipe-experts-* ampipe-tp-sp-comm-overlap",
         activations=(0.7, 1),

@@ -18,8 +18,6 @@ _MEMORY_SAVERS = {
     "distribute-saved-activations": (c.TP, c.FULL_RECOMPUTE, c.NO_SP),
     "use-precision-aware-optimizer optimizer-cpu-offload": (c.SHARDED,),
     "cpu-offloading": (c.NO_PIPELINE, c.NO_RECOMPUTE),
-    # It sets the number of CUDA connections apart, so it cannot come and go with the layout.
-    "overlap-moe-expert-parallel-comm delay-wgrad-compute": (c.EP, c.NO_PLAIN_PIPELINE, c.NOT_FULL_RECOMPUTE),
 }
 _SPEED_UPS = {
     "overlap-param-gather-with-optimizer-step": (c.SHARDED, c.INTERLEAVED),
@@ -27,6 +25,7 @@ _SPEED_UPS = {
     "defer-embedding-wgrad-compute wgrad-deferral-limit": (c.PIPELINE,),
     "tp-comm-overlap tp-comm-overlap-cfg": (c.SP,),
     "moe-layer-recompute": (c.NOT_FULL_RECOMPUTE,),
+    "overlap-moe-expert-parallel-comm delay-wgrad-compute": (c.EP, c.NO_PLAIN_PIPELINE, c.NOT_FULL_RECOMPUTE),
 }
 _THREE_STAGES = condition("pp above 2 for interleaving", "pp", least=3, where=(c.INTERLEAVED,))
 
@@ -141,9 +140,12 @@ def _of_experts(t: Training) -> Iterator[Check]:
         yield from needs("the alltoall_seq dispatcher", condition("etp equal to tp", "etp_differs", most=0))
         if t.version.framework == "megatron":
             yield from needs("the alltoall_seq dispatcher", c.NO_FUSED_PERMUTE)
-    if t.args.has("overlap-moe-expert-parallel-comm") and t.workload.model.mtp_layers:
+    overlapped = condition("the all-to-all overlap", "a2a_overlap", least=1)
+    if t.version.framework == "megatron" and not t.args.has("overlap-moe-expert-parallel-comm"):
+        yield from needs("a layout", condition("a2a_overlap off", "a2a_overlap", most=0), releases=before(14))
+    if t.workload.model.mtp_layers:
         subject = "--overlap-moe-expert-parallel-comm with multi-token prediction"
-        yield from needs(subject, c.PIPELINE, releases=range(16, 18))
+        yield from needs(subject, c.PIPELINE.replace(where=(overlapped,)), releases=range(16, 18))
     if t.args.has("batch-invariant-mode"):
         yield from needs("--batch-invariant-mode", c.NO_FUSED_PERMUTE, releases=since(20))
 

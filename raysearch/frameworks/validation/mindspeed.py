@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from raysearch.frameworks.validation import check as c
 from raysearch.frameworks.validation.check import Check, Training, condition, needs, of_table
+from raysearch.job.limit import Limit
 
 _CP = condition("cp above 1", "cp", least=2)
 _MODES = {
@@ -20,9 +21,10 @@ _SPEED_UPS = {
     "recompute-in-advance": (c.INTERLEAVED,),
 }
 # Each of these saves memory, and needs one of the two kinds of overlap.
-_KEPT_BESIDE_OVERLAP = ("moe-unperm2-mem-optim-swap", "mla-swap-core-attn-out")
-_BESIDE_OVERLAP = ("moe-zero-memory", "moe-zero-memory-num-layers", *_KEPT_BESIDE_OVERLAP)
-_ZERO_MEMORY = condition("--moe-zero-memory", "moe_zero_memory", least=1)
+_BESIDE_OVERLAP = (
+    *("moe-zero-memory", "moe-zero-memory-num-layers"),
+    *("moe-unperm2-mem-optim-swap", "mla-swap-core-attn-out"),
+)
 
 
 def uses_dualpipev(t: Training) -> bool:
@@ -36,6 +38,13 @@ def _of_dualpipev(t: Training) -> Iterator[Check]:
     yield from needs("dualpipev", c.PIPELINE, c.NOT_INTERLEAVED, c.NO_CP, enough, two_chunks)
 
 
+def _of_switch(t: Training, flag: str, *conditions: Limit) -> Iterator[Check]:
+    """They bind the layouts that have it on. A proxy run's flags lose it where they fail."""
+    yield from of_table(t.args, {" ".join((flag, *_BESIDE_OVERLAP)): conditions}, optional=True)
+    is_on = condition(flag, flag.replace("-", "_"), least=1)
+    yield from needs(f"--{flag}", *(x.replace(where=(*x.where, is_on)) for x in conditions), refuses=False)
+
+
 def _of_expert_overlap(t: Training) -> Iterator[Check]:
     args, is_sequential = t.args, t.args.get("moe-token-dispatcher-type") == "alltoall_seq"
     forward_backward = [c.EP, c.NO_ETP]
@@ -47,16 +56,9 @@ def _of_expert_overlap(t: Training) -> Iterator[Check]:
         if not args.has("pipeline-model-parallel-layout", "pipeline-num-transformer-layers"):
             words = "its no-op layers in the last chunk"
             forward_backward.append(condition(words, "first_chunk_shortfall", most=0))
+    yield from _of_switch(t, "moe-fb-overlap", *forward_backward)
     tp_is_free = not is_sequential or args.has("moe-tp-extend-ep")
-    savers = " ".join(_BESIDE_OVERLAP)
-    overlaps = {
-        f"moe-fb-overlap {savers}": tuple(forward_backward),
-        f"moe-alltoall-overlap-comm {savers}": (c.EP,) if tp_is_free else (c.EP, c.NO_TP),
-    }
-    for check in of_table(args, overlaps, optional=not args.has(*_KEPT_BESIDE_OVERLAP)):
-        yield check
-        # Other layouts may go without the overlap, but not those that save memory through it.
-        yield Check(check.limit.replace(where=(*check.limit.where, _ZERO_MEMORY)), refuses=False)
+    yield from _of_switch(t, "moe-alltoall-overlap-comm", c.EP, *(() if tp_is_free else (c.NO_TP,)))
     yield from of_table(args, {"moe-alltoall-mc2": (c.NO_TP if is_sequential else c.NO_ETP,)}, optional=True)
     yield from of_table(args, {"moe-alltoall-mc2": (c.EP,)}, optional=True, refuses=False)
 

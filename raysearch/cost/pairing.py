@@ -1,0 +1,53 @@
+"""What a forward and a backward pass hide of each other's all-to-alls, when they run layer by layer together.
+
+Each of a layer's four all-to-alls has its own stretch of the other pass's computation:
+
+    all-to-all     combine, backward   dispatch, forward    dispatch, backward   combine, forward
+    computation    attention, forward  experts, backward    experts, forward     attention, backward
+
+Attention stands for all that is not the routed experts. Delayed weight gradients move from each backward
+stretch to the forward one that follows it, which evens the four out.
+"""
+
+import numpy as np
+
+from raysearch.cost.layer_costs import LayerCosts
+from raysearch.cost.terms import CONTENTION, HOST, MATMUL, TERMS, link_terms
+from raysearch.cost.timing import BACKWARD, FORWARD
+from raysearch.job import Hardware
+from raysearch.job.layouts import Floats, Num
+from raysearch.workload.description import Description
+
+
+def net_share(hardware: Hardware, weights: Floats) -> float:
+    """Of hidden time, what the step gains. The rest comes back as slower computation."""
+    return float(1 - hardware.overlap_cost * weights[CONTENTION])
+
+
+def _sums(weights: Floats) -> Floats:
+    """The device's time for the experts' traffic, for all else, and for matrix products: shape (3, terms)."""
+    term, is_traffic = np.arange(len(TERMS)), np.zeros(len(TERMS), bool)
+    is_traffic[link_terms("ep")] = True
+    return np.asarray(weights * [is_traffic, (term < HOST) & ~is_traffic, term == MATMUL])
+
+
+def hidden_s(layers: LayerCosts, description: Description, weights: Floats, delayed: Num) -> Floats:
+    """For one layer of each pass, shape (kinds of layer, layouts)."""
+    found, tables = np.zeros((len(description.kinds), len(layers.row))), layers.by_sublayer(_sums(weights))
+    for n, kind in enumerate(description.kinds):
+        if kind.name != "experts":
+            continue
+        *others, routed = (tables[each].take(layers.row, -1) for each in kind.sublayers)
+        # Each pass has two all-to-alls, and they run beside the opposite pass.
+        beside = routed[::-1, 0] / 2
+        for own in (np.sum(others, 0), routed):
+            # A weight's gradient takes the same FLOPs as its forward product.
+            moved_s = np.minimum(own[FORWARD, 2], own[BACKWARD, 2] / 2) * delayed
+            found[n] += np.minimum(beside, [own[FORWARD, 1] + moved_s, own[BACKWARD, 1] - moved_s]).sum(0)
+    return found
+
+
+def least_paired_s(layers: LayerCosts, weights: Floats, net: float) -> Floats:
+    """A lower bound on the device's time for a layer's two passes, shape (kinds of layer, rows)."""
+    traffic_s, other_s, _ = layers.weighted_seconds(_sums(weights)).sum(1).swapaxes(0, 1)
+    return np.asarray(traffic_s + other_s - max(net, 0) * np.minimum(traffic_s, other_s))

@@ -1,0 +1,90 @@
+"""Switches that change the order of the work. The search tries one where the script vouches for it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from raysearch.job import Job, Layout
+from raysearch.job.arguments import Arguments
+from raysearch.job.dimension import Rule
+from raysearch.job.limit import Limit
+from raysearch.workload import mindspeed
+from raysearch.workload.feature import Feature
+
+OTHER_EXPERTS = (
+    rf"{mindspeed.OTHER_LAYERS}|moe-expert-capacity-factor .*|swiglu-limit .*|shared-expert-gate|fp16"
+    r"|num-zero-experts .*|enable-expert-placement|use-pipe-experts|ampipe-degree .*|moe-bmm-mc2"
+    r"|moe-hierarchical-alltoallv|geglu|gelu-tanh|stage .*|use-(custom|megatron)-fsdp|use-torch-fsdp2"
+)
+"""Flags that the layers of experts in MindSpeed's overlaps are not made for."""
+
+
+def is_recent_mindspeed(args: Arguments) -> bool:
+    """Whether the script shows a MindSpeed for Megatron 0.12. Older ones lack some of these switches."""
+    return args.has(
+        "moe-ffn-hidden-size", "expert-tensor-parallel-size", "schedules-method", "moe-fb-overlap"
+    )
+
+
+def first_matching(args: Arguments, pattern: str) -> str | None:
+    """A pattern matches a flag without its dashes, and then its values."""
+    return next((flag for flag in args if re.fullmatch(pattern, " ".join((flag, *args.values(flag))))), None)
+
+
+def needs_expert_parallelism(name: str) -> Rule:
+    return Rule(
+        lambda w, x: (x.column(name) > 0) & (x.ep == 1),
+        lambda w, x: f"{name} needs ep above 1",
+        harmless=True,
+    )
+
+
+def needs_interleaving_in_a_pipeline(name: str) -> Rule:
+    return Rule(
+        lambda w, x: (x.column(name) > 0) & (x.pp > 1) & (x.vpp == 1),
+        lambda w, x: f"{name} needs pp=1, or several chunks on a stage",
+        harmless=True,
+    )
+
+
+class ScheduleSwitch(Feature):
+    """It is tried on and off if the script has it, or if `may_be_added`. `--fix` needs neither."""
+
+    searched = needs_fused_kernels = True
+    refused_beside: ClassVar[str] = ""
+    """A pattern of the flags with which the framework refuses it."""
+    excludes: ClassVar[tuple[str, ...]] = ()
+    """Dimensions that have to be off beside it."""
+    needed_by: ClassVar[str] = ""
+    """A pattern of the flags that keep it on."""
+
+    def may_be_added(self, job: Job, args: Arguments) -> bool:
+        return False
+
+    def lacks(self, args: Arguments) -> str | None:
+        """What the framework demands of a script that is to have it, and this one has not."""
+        return None
+
+    def off_beside(self, what: str, *where: Limit) -> Limit:
+        return mindspeed.not_where(self, what, *where)
+
+    def values(self, job: Job) -> Sequence[int]:
+        bounds = {limit.most for limit in job.limits if limit.quantity == self.name and not limit.where}
+        return (0, 1) if 1 in bounds and 0 not in bounds else (0,)
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        if job.framework not in self.spelling:
+            return
+        is_own, is_asked = self.read(args, Layout()), any(job.fix.get(self.name, ()))
+        if not (is_own or is_asked or (self.may_be_added(job, args) and not job.workload.model.vision)):
+            return
+        # This is how `values`, which sees no script, hears of it.
+        yield Limit(quantity=self.name, most=1, because=f"{self.name} is a switch")
+        for other in self.excludes:
+            yield self.off_beside(other.replace("_", " "), mindspeed.at_least(other))
+        if is_own and (flag := first_matching(args, self.needed_by)):
+            yield Limit(quantity=self.name, least=1, because=f"--{flag} keeps {self.name} on")
+        elif not is_own and (flag := first_matching(args, self.refused_beside)):
+            yield Limit(quantity=self.name, most=0, because=f"--{flag} excludes {self.name}")
+        elif not is_own and args.has("num-layers") and (lacking := self.lacks(args)):
+            yield Limit(quantity=self.name, most=0, because=f"{self.name} needs {lacking}")
