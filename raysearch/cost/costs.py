@@ -10,6 +10,7 @@ from raysearch.cost.state import State, state_of
 from raysearch.cost.timing import Described, Timing
 from raysearch.job import Workload
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Num, columns_read
+from raysearch.job.precision import is_microscaling
 from raysearch.job.stages import SPLIT
 from raysearch.job.submodels import submodels
 from raysearch.workload.boundaries import boundaries
@@ -107,7 +108,11 @@ class Costs:
         counts: dict[bool, Num] = {True: self.trained_parameters}
         if self.has_frozen_parameters:
             counts[False] = np.subtract(self.parameters, self.trained_parameters)
-        return state_of(self.workload, x, replicas, counts)
+        state = state_of(self.workload, x, replicas, counts)
+        if not self.workload.is_narrow:
+            return state
+        unneeded = self.footprints.transposed_bytes * is_microscaling(self.hardware)
+        return state.with_weight_copies(self.per_stage(self.footprints.weight_copies_bytes - unneeded))
 
     @property
     def has_frozen_parameters(self) -> bool:

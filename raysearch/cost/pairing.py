@@ -12,7 +12,7 @@ stretch to the forward one that follows it, which evens the four out.
 import numpy as np
 
 from raysearch.cost.layer_costs import LayerCosts
-from raysearch.cost.terms import CONTENTION, HOST, MATMUL, TERMS, link_terms
+from raysearch.cost.terms import CONTENTION, HOST, MATMUL, NARROW_MATMUL, TERMS, link_terms
 from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job import Hardware
 from raysearch.job.layouts import Floats, Num
@@ -28,14 +28,15 @@ def _sums(weights: Floats) -> Floats:
     """The device's time for the experts' traffic, for all else, and for matrix products: shape (3, terms)."""
     term, is_traffic = np.arange(len(TERMS)), np.zeros(len(TERMS), bool)
     is_traffic[link_terms("ep")] = True
-    return np.asarray(weights * [is_traffic, (term < HOST) & ~is_traffic, term == MATMUL])
+    is_product = np.isin(term, (MATMUL, NARROW_MATMUL))
+    return np.asarray(weights * [is_traffic, (term < HOST) & ~is_traffic, is_product])
 
 
 def hidden_s(layers: LayerCosts, description: Description, weights: Floats, delayed: Num) -> Floats:
     """For one layer of each pass, shape (kinds of layer, layouts)."""
     found, tables = np.zeros((len(description.kinds), len(layers.row))), layers.by_sublayer(_sums(weights))
     for n, kind in enumerate(description.kinds):
-        if kind.name != "experts":
+        if not kind.name.startswith("experts"):
             continue
         *others, routed = (tables[each].take(layers.row, -1) for each in kind.sublayers)
         # Each pass has two all-to-alls, and they run beside the opposite pass.

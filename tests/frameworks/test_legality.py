@@ -215,6 +215,8 @@ def test_the_search_stays_exact_where_the_most_even_split_is_ruled_out():
     _, job = job_of(f"--num-layers 10 {flags}")
     job = job.replace(fix={"pp": (2,), "tp": (1,), "cp": (1,), "ep": (4,), "micro_batch_size": (1, 2)})
     estimator, every = Estimator(job.hardware, "bf16"), []
+    switches = {"moe_fb_overlap": (0, 1), "moe_alltoall_overlap_comm": (0,)}
+    job = job.replace(fix=job.fix | switches)
     for x in Space(job.replace(limits=())).layouts():
         first, last = splits(10, x.pp, x.vpp).T
         every.append(Layouts.of([x]).times(first_stage_layers=first, last_stage_layers=last))

@@ -116,9 +116,9 @@ def test_a_large_gain_is_explained_and_a_small_one_is_not():
 
 
 def test_a_layout_that_loses_an_ignored_overlap_pays_for_its_communication_in_full():
-    request, job = job_of(f"{LLM} {EXPERTS} --num-layers 8 --moe-fb-overlap --expert-model-parallel-size 2")
+    request, job = job_of(f"{LLM} {EXPERTS} --num-layers 8 --moe-alltoall-mc2 --expert-model-parallel-size 2")
     estimator, (own, _) = Estimator(job.hardware, "bf16"), own_layout(request, job)
-    others = [own.replace(micro_batch_size=2), own.replace(dp=own.dp // 2, pp=2)]
+    others = [own.replace(micro_batch_size=2), own.replace(dp=own.dp // 2, tp=2, sequence_parallel=True)]
     yours, keeps, loses = predicted_standings(estimator, job, [own, *others])
     with_flags, without = Gains(estimator, job, request.launch), Gains(estimator, job, None)
     assert with_flags.of(keeps, yours) == without.of(keeps, yours)

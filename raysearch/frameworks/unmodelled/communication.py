@@ -74,29 +74,18 @@ UNMODELLED = (
     Unmodelled(
         "All-to-alls behind the same layer",
         "moe-alltoall-mc2 moe-bmm-mc2 use-pipe-experts "
-        "moe-shared-expert-overlap overlap-dispatch-backward-with-experts-wgrad ampipe-degree!=1",
+        "overlap-dispatch-backward-with-experts-wgrad ampipe-degree!=1",
         settings="pipe-experts-* ampipe-tp-sp-comm-overlap",
         activations=(0.7, 1),
         shrinks=("ep communication",),
         doubt=0.1,
     ),
     Unmodelled(
-        "DeepEP and HybridEP",
-        "moe-token-dispatcher-type=flex moe-enable-deepep",
-        settings="moe-flex-* moe-deepep-* moe-hybridep-* moe-ncclep-* moe-permute-fusion-into-hybridep "
-        "moe-dispatch-fwd-dtype moe-combine-bwd-dtype",
-        activations=(0.8, 1),
+        "Another flex backend",
+        "moe-flex-dispatcher-backend!=deepep|hybridep",
+        settings="moe-ncclep-*",
+        when=_beside("moe-token-dispatcher-type=flex"),
         shrinks=("ep communication",),
-    ),
-    Unmodelled(
-        "The all-gather dispatcher",
-        "moe-token-dispatcher-type=allgather",
-        when=_beside("num-experts!=0"),
-        activations=(1, 1.15),
-        shrinks=("ep communication",),
-    ),
-    Unmodelled(
-        "Experts spread over tp", "moe-tp-extend-ep", activations=(0.5, 1), shrinks=("ep communication",)
     ),
     Unmodelled(
         "Experts that move to even the load",

@@ -67,11 +67,11 @@ def read(folder, flags):
 )
 def test_a_scripts_savers_are_read_and_its_flags_stay(tmp_path, flags, words):
     launch, job, own = read(tmp_path, flags)
-    assert " ".join(own.features) == words
+    assert " ".join(own.with_settings({"moe_alltoall_overlap_comm": 0}).features) == words
     assert (own.recompute == "full") == ("granularity" in flags and "swap" not in flags)
     assert why_refused(Arguments(launch.args), job.workload, 8) is None
     assert args_for(launch, job.framework, job.workload, own) == list(launch.args)
-    assert set(job.workload.stack.unmodelled) <= {"--moe-alltoall-overlap-comm"}
+    assert not job.workload.stack.unmodelled
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_loaded_optimizer_state_keeps_the_reuse_of_fp32_parameters(tmp_path):
             | {"recompute": "full", "recompute_num_layers": 2},
             "uneven stages",
         ),
-        (EXPERTS, {"moe_zero_memory": 1}, "needs a script with"),
+        (EXPERTS, {"moe_zero_memory": 1}, "needs moe_alltoall_overlap_comm"),
         (OVERLAPPED, {"moe_zero_memory": 1, "ep": 1}, "needs ep above 1"),
         (OVERLAPPED, {"moe_zero_memory": 2, "ep": 8, "etp": 1}, "one expert a rank"),
     ],
