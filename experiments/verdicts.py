@@ -1,6 +1,6 @@
 """Plans MindSpeed-LLM's training examples, without running them, and counts the verdicts on their layouts.
 
-    python experiments/verdicts.py MINDSPEED_LLM_CHECKOUT [--longest-sequence TOKENS]
+    python experiments/verdicts.py MINDSPEED_LLM_CHECKOUT [--longest-sequence TOKENS] [--only-experts]
 
 A script with A3 in its name, or with 16 devices in a node, is planned for the 910C, and others for the 910B.
 """
@@ -38,10 +38,13 @@ def main() -> None:
     )
     parser.add_argument("checkout")
     parser.add_argument("--longest-sequence", type=int, help="stated for the scripts whose lengths vary")
+    parser.add_argument("--only-experts", action="store_true", help="leave out the dense models")
     options = parser.parse_args()
     os.chdir(options.checkout)
-    counts, gains, ignoring = Counter[str](), [], 0
-    for path in sorted(path for pattern in PATTERNS for path in Path().glob(pattern)):
+    counts, gains, ignoring = Counter[str](), {}, 0
+    paths = sorted(path for pattern in PATTERNS for path in Path().glob(pattern))
+    with_experts = [path for path in paths if "--num-experts" in path.read_text()]
+    for path in with_experts if options.only_experts else paths:
         try:
             result = planned(path, options.longest_sequence)
         except NothingFitsError as error:
@@ -52,7 +55,7 @@ def main() -> None:
         else:
             own = result.baseline
             outcome = own.candidate.predicted.verdict if own else "called illegal"
-            gains += [own.speedup] if own and own.speedup else []
+            gains |= {path: own.speedup} if own and own.speedup else {}
             ignoring += bool(result.not_modelled)
             remark = "; ".join(result.notes)
             if own:
@@ -62,7 +65,9 @@ def main() -> None:
         print(f"{path.name}: {outcome}: {remark[-400:]}", flush=True)
     print(f"{counts.total()} scripts: {dict(counts.most_common())}")
     print(f"{ignoring} have a flag that is not modelled")
-    print(f"claimed gain: median {statistics.median(gains):.2f}, largest {max(gains):.2f}")
+    for name, group in (("claimed gain", paths), ("with experts", with_experts)):
+        claimed = [gains[path] for path in group if path in gains]
+        print(f"{name}: median {statistics.median(claimed):.2f}, largest {max(claimed):.2f}")
 
 
 if __name__ == "__main__":
