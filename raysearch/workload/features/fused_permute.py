@@ -26,10 +26,8 @@ class FusedPermute(Feature):
         return args.has(*self.flags) and bool(args.number("num-experts"))
 
     def transform(self, b: Builder, setting: Num) -> None:
-        for operator in b.module.operators:
-            # The chain that routes is replaced whole. Sorting by expert takes two copies in place of three.
-            operator.calls = operator.calls.times(1 - setting / (1 if operator.kind == "route" else 3))
-        if b.module.name == "permute":
-            rows, _, topk, width = b.module.operators[0].shape
-            moved = (topk + 1) * (b.hidden if b.npu else rows * width)
-            b.elementwise(moved / 4, moved / 2, count=6 * setting)
+        route = b.module.operators[0]
+        route.calls = route.calls.times(1 - setting)
+        rows, _, topk, width = route.shape
+        moved = (topk + 1) * rows * width
+        b.elementwise(moved / 4, moved / 2, count=6 * setting)

@@ -53,16 +53,15 @@ def _exchange(b: Builder, arriving: Tensor) -> None:
 
 
 def _sort_by_expert(b: Builder, experts: Experts, elements: Num) -> None:
-    """Tokens arrive by sender."""
-    b.begin("sort by expert", "permute")
-    b.elementwise(2 * elements, 2 * elements, count=3 * (experts.count > expert_degrees(b)[0]))
+    """Tokens arrive by sender, and are copied into their experts' order and back."""
+    b.begin("sort by expert")
+    b.elementwise(2 * elements, 2 * elements, count=2 * (experts.count > expert_degrees(b)[0]))
 
 
 def all_to_all(b: Builder, experts: Experts, arriving: Tensor) -> None:
     """A copy of each token goes to each of its experts."""
     (ep, etp), hidden_size = expert_degrees(b), b.model.hidden_size
-    # MindSpeed's dispatchers index the tokens of the whole expert-tensor-parallel group.
-    _permute(b, experts, b.own_tokens * (etp if b.npu else 1), b.own_tokens, hidden_size)
+    _permute(b, experts, b.own_tokens, b.own_tokens, hidden_size)
     _begin_dispatch(b, experts, ep * etp)
     _exchange(b, arriving)
     weights = b.tensor("routing weights", arriving.elements / hidden_size)
@@ -75,8 +74,7 @@ def all_to_all_by_sequence(b: Builder, experts: Experts, arriving: Tensor) -> No
     """The etp ranks first trade their parts of the sequence for parts of the hidden size."""
     (ep, etp), hidden_size = expert_degrees(b), b.model.hidden_size
     rows, etp_group = b.own_tokens * etp, Group("ep", etp, 1)
-    # An NPU's indexed kernels take as long for a narrow row as for a whole one.
-    _permute(b, experts, rows, rows, hidden_size / (1 if b.npu else etp))
+    _permute(b, experts, rows, rows, hidden_size / etp)
     _begin_dispatch(b, experts, ep)
     b.collective("all_gather", b.tp_group, b.tensor("router logits", b.tokens * experts.count), _FORWARD)
     b.collective("all_to_all", etp_group, b.tensor("own tokens", b.hidden), BOTH_PASSES.times(2))

@@ -57,6 +57,9 @@ def routed_experts(b: Builder) -> None:
     gradient = _expert_linear(b, "experts' fc2", activated, (local, rows / local, width, hidden_size))
     b.temporary(gradient + in_transit)
     b.begin("combine")
+    if not _grouped(b):
+        # The experts' outputs are joined, and so are their inputs' gradients.
+        b.elementwise(2 * tokens.elements, 2 * tokens.elements, count=local > 1)
     b.temporary((experts.topk + 2) * b.hidden)
     residual(b)
     _save_lasting_load(b, load.lasting / load.now)
