@@ -75,7 +75,12 @@ def activation(b: Builder, name: str, source: Tensor, rows: Num, width: Num, exp
     is_plain = "activation" in b.options.unfused and not (routed and npu_swiglu and npu_swiglu.grouped_matmul)
     fused = not is_plain and (npu_swiglu.swiglu if npu_swiglu else b.options.fused_kernels)
     if fused and npu_swiglu:
-        b.operator("fused_swiglu", (rows * experts, width))
+        if routed and not npu_swiglu.grouped_matmul:
+            # Experts that take turns run Megatron's weighted SwiGLU, which MindSpeed does not fuse.
+            b.operator("swiglu", (rows, width), BOTH_PASSES.times(experts))
+            b.elementwise(2 * size, 10 * size, experts)
+        else:
+            b.operator("fused_swiglu", (rows * experts, width))
         # The routing weights are applied by a product of their own, which keeps the kernel's output.
         b.save(
             Tensor(f"{name} before the routing weights", size * experts, source.precision, routed=True),
