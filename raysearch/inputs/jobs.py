@@ -20,6 +20,7 @@ from raysearch.journal.messages import Ready
 from raysearch.space.dimensions import KEPT_FEATURES
 from raysearch.space.legal import require_space
 from raysearch.text_files import nearest, validated
+from raysearch.workload.features.precision import PRECISION_FLAGS
 
 _SPLIT_QUERY_GROUPS = since(16)
 _USUAL_OPTIONS = FrameworkOptions(fused_kernels=True, overlap_grad_reduce=True, overlap_param_gather=True)
@@ -62,6 +63,8 @@ def _job(
     precision = features.workload.precision
     if request.precision not in (None, precision.split()[-1]):
         raise InputError(f"--precision {request.precision} contradicts the features, which say {precision}")
+    if features.flags.has(*PRECISION_FLAGS) and not features.workload.is_narrow:
+        raise InputError("features: a recipe or a narrow gather of the weights needs --precision")
     require_precision(hardware, precision)
     job = Job(
         name=request.name or "job",

@@ -1,5 +1,6 @@
 """`--precision` beside a script or a log, whose flags it changes."""
 
+from raysearch.frameworks.options import dtype_of
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
@@ -18,7 +19,9 @@ def in_precision(launch: Launch, precision: str) -> tuple[Launch, tuple[str, ...
         flags |= gather_flags(precision)
     added = " ".join(Arguments(()).updated(flags).words)
     note = (
-        f"--precision {precision} changes the training, which is in {own or 'its dtype'} now. Every layout, "
-        f"your own too, is taken with {added}, and best.sh has that. Your own file stays as it is"
+        f"--precision {precision} changes the training, which is in {own or dtype_of(args)} now. Every layout, "
+        f"yours too, is taken with {added}"
     )
+    if launch.origin:
+        note += ", and so best.sh has that. Your script stays as it is"
     return launch.replace(args=args.without(*PRECISION_FLAGS).updated(flags).words), (note,)
