@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import least_squares
+from preset_fit import STEP, Linearized
 
 from raysearch.commands.predict import estimate_runs
 from raysearch.cost.estimator import Estimator
@@ -35,7 +35,6 @@ PRIORS = {
     "collective_us": (50, 0.7),
     "micro_batch_us": (2000, 1),
 }
-STEP = 0.05
 
 
 def load(folder):
@@ -82,19 +81,11 @@ def main(folder):
     weights = np.array([jobs.count(job) ** -0.5 for job in jobs])
 
     usual_errors = np.array([TABLES[table] for table in tables])
-
-    def fitted(seen):
-        def residuals(step):
-            misses = ((errors + slopes @ step) / usual_errors)[seen]
-            softened = np.sign(misses) * np.sqrt(2 * np.log1p(misses**2))
-            return np.concatenate([weights[seen] * softened, (step + np.log(current / expected)) / spreads])
-
-        return least_squares(residuals, np.zeros(len(PRIORS))).x
+    fit = Linearized(errors, slopes, usual_errors, weights, np.log(current / expected), spreads)
 
     work = np.array([model_flops(run.workload) / run.layout.world_size for run in runs])
-    left_out, baseline = np.zeros((2, len(runs)))
+    left_out, baseline = fit.left_out(families, teaches), np.zeros(len(runs))
     for own in (families == name for name in set(families)):
-        left_out[own] = errors[own] + slopes[own] @ fitted(teaches & ~own)
         baseline[own] = np.log(work / true_s)[own] - np.median(np.log(work / true_s)[~own])
 
     low_s, high_s = np.transpose([(each.step_time_low_s, each.step_time_high_s) for each in now])
@@ -108,7 +99,7 @@ def main(folder):
                 cells = " | ".join(f"{each:.1%}" for each in (*means, is_inside[own].mean()))
                 print(f"| {name} | {own.sum()} | {cells} | {(~fits[own]).sum()} |")
     print("\n| constant | expected | in the preset | fitted |\n|---|---|---|---|")
-    for row in zip(PRIORS, expected, current, current * np.exp(fitted(teaches)), strict=True):
+    for row in zip(PRIORS, expected, current, current * np.exp(fit.step(teaches)), strict=True):
         print("| {} | {:.4g} | {:.4g} | {:.4g} |".format(*row))
 
 

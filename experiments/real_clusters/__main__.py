@@ -67,12 +67,12 @@ def memory_figures(data: Path) -> None:
 
 
 def vendor_figures(data: Path) -> None:
-    figures = {
-        name: vendors.summary(vendors.answers(data / "runs" / f"{name}.csv")) for name in vendors.TABLES
-    }
+    found = {name: vendors.answers(data / "runs" / f"{name}.csv") for name in vendors.TABLES}
+    figures = {name: vendors.summary(answers) for name, answers in found.items()}
     columns = next(iter(figures.values()))
     table(("data", *columns), *((name, *each.values()) for name, each in figures.items()))
     print("All of these really fitted. Any verdict but `fits` counts as not fitting.\n")
+    table((", ".join(vendors.TODAYS), "rows", "figure", "target"), *vendors.targets(found))
     verdicts = ("fits", "tight", "unknown", "too_large", "refused")
     statuses = {"oom": "ran out of memory", "error": "crashed or ran out of memory"}
     rows = [

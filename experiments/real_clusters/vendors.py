@@ -17,6 +17,8 @@ TABLES = (
     *("ascend_modellink", "ascend_ci_times", "ascend_2026", "mosaic_fsdp"),
     *("nvidia_dgxc", "megatron_bridge", "moe_zoo"),
 )
+TODAYS = TABLES[-3:]
+"""Those of FP8, of experts at scale, and of racks."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Answer:
     @property
     def verdict(self) -> str:
         return self.predicted.get("verdict", "refused")
+
+    @property
+    def has_experts(self) -> bool:
+        return (self.row.whole("num_experts") or 0) > 1
 
     @property
     def true_s(self) -> float:
@@ -64,6 +70,41 @@ def summary(found: list[Answer]) -> dict[str, Any]:
         "called not fitting": len(scored) - verdicts["fits"],
         **{verdict: verdicts[verdict] for verdict in ("tight", "unknown", "too_large")},
     }
+
+
+def rank_of_the_fastest(found: list[Answer]) -> tuple[int, int]:
+    """Where the prediction puts the fastest layout of a table's one sweep, and among how many."""
+    sweep = [each for each in found if each.row.text("sweep")]
+    predicted_s = [
+        each.predicted.get("step_time_s", np.inf) for each in sorted(sweep, key=lambda a: a.true_s)
+    ]
+    return sum(seconds <= predicted_s[0] for seconds in predicted_s), len(sweep)
+
+
+def targets(found: dict[str, list[Answer]]) -> list[tuple[str, int, Any, str]]:
+    """What is measured, on how many rows, the figure, and its target."""
+    dgxc, bridge, zoo = (found[name] for name in TODAYS)
+    dense, experts = ([each for each in bridge if each.has_experts == wanted] for wanted in (False, True))
+    errors = {
+        "nvidia_dgxc": (dgxc, "8%"),
+        "its dense rows": ([each for each in dgxc if not each.has_experts], ""),
+        "its expert rows": ([each for each in dgxc if each.has_experts], ""),
+        "megatron_bridge, dense": (dense, "10%"),
+        "megatron_bridge, experts": (experts, "15%"),
+        "moe_zoo": (zoo, "12%"),
+    }
+    (rank, layouts), whole = rank_of_the_fastest(zoo), summary([*dgxc, *bridge, *zoo])
+    count = whole["rows"]
+    return [
+        *(
+            (f"mean error: {name}", len(own), summary(own)["mean error"], most)
+            for name, (own, most) in errors.items()
+        ),
+        ("rank of moe_zoo's fastest layout", layouts, rank, "1 or 2"),
+        ("called not fitting", count, whole["called not fitting"] / count, "8%"),
+        ("refused", count, whole["refused"], "0"),
+        ("intervals that hold", count, whole["intervals that hold"], "85% to 95%"),
+    ]
 
 
 def failed_runs(runs: Path) -> dict[str, Counter[str]]:
