@@ -128,7 +128,8 @@ def validated(model: type[M], values: Mapping[str, Any], source: str) -> M:
 
 
 def _keys_at(model: type[BaseModel], parents: list[str]) -> list[str]:
-    for name in parents:
+    # A place in a list has the keys of the list's items.
+    for name in (name for name in parents if not name.isdecimal()):
         annotation = model.model_fields[name].annotation
         options = (annotation, *get_args(annotation))
         model = next(kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel))

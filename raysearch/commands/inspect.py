@@ -15,7 +15,7 @@ def _features(request: Request) -> list[str]:
     own = request.stack.features
     if launch := request.launch:
         own = options_of(Arguments(launch.args, launch.unknowns), request.framework or "megatron").features
-    return list(dict.fromkeys((*own, *request.features)))
+    return list(dict.fromkeys((*own, *request.words)))
 
 
 def inspect(request: Request, notes: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def plan(request: Request, notes: tuple[str, ...] = ()) -> Result:
         raise InputError(request.unsaid.get("devices", "`plan` needs --devices"))
     jobs = [job_to_plan(request, request.hardware, devices) for devices in request.devices]
     learned = learned_from(read_measured(request.measured), jobs[0].hardware, jobs[0].workload)
-    estimator = Estimator(jobs[0].hardware, jobs[0].workload.dtype, learned.measurements)
+    estimator = Estimator(jobs[0].hardware, jobs[0].workload.precision, learned.measurements)
 
     with _no_best_script_if_it_fails(request):
         result = _best_of(jobs, estimator, request)

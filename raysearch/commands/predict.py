@@ -16,6 +16,7 @@ from raysearch.inputs.run_table import TableRun, parse_run, read_rows, run_id
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Hardware, Workload
 from raysearch.job.layouts import Layouts
+from raysearch.job.precision import require_precision
 from raysearch.job.presets import PRESETS, chip_named_in
 from raysearch.journal.records import Estimate, TrainingProbe
 from raysearch.journal.result import SetAside
@@ -71,12 +72,15 @@ def _in_table(
     """Each run's name, with what to predict or with why it is refused."""
     rows = read_rows(table)
     notes += ignored_columns_note(table, rows)
+    # As other options do, --precision overrides its column.
+    cells = dict(word.split("=", 1) for word in features if word.startswith("precision="))
     for row in rows:
         try:
-            run = parse_run(row, features).overridden(per_node, memory_gib)
+            run = parse_run(replace(row, cells=row.cells | cells), features).overridden(per_node, memory_gib)
             device = hardware or _hardware_named_in(row, run.device or "", notes)
+            require_precision(device, run.workload.precision)
             yield run_id(row), _Asked(run.network_of(device), run, run.not_modelled)
-        except CellError as error:
+        except (CellError, InputError) as error:
             yield run_id(row), str(error)
 
 
@@ -121,20 +125,22 @@ def predict(
         records = read_measured(measured)
     answers: list[dict[str, Any]] = [{"run_id": name} for name, _ in questions]
     # Rows with features that are not modelled learn as a job of their own would.
-    groups: dict[tuple[Hardware, Workload | None], dict[int, _Asked]] = defaultdict(dict)
+    groups: dict[tuple[Hardware, Workload | None, str | None], dict[int, _Asked]] = defaultdict(dict)
     for index, (_, asked) in enumerate(questions):
         if isinstance(asked, str):
             answers[index]["refused"] = asked
         else:
             job = asked.run.workload if records and asked.not_modelled else None
-            groups[asked.hardware, job][index] = asked
+            narrow = asked.run.workload.precision if asked.run.workload.is_narrow else None
+            groups[asked.hardware, job, narrow][index] = asked
 
     times_set_aside = Counter[str]()
     reasons: dict[str, SetAside] = {}
-    for (device, job), group in groups.items():
+    for (device, job, narrow), group in groups.items():
         runs = [asked.run for asked in group.values()]
-        learned = learned_from(records, device, job)
-        estimator = Estimator(device, runs[0].workload.dtype, learned.measurements)
+        precision = narrow or runs[0].workload.dtype
+        learned = learned_from(records, device, job, precision=precision)
+        estimator = Estimator(device, precision, learned.measurements)
         notes += [*learned.notes, basis_sentence(basis(estimator), device.name)]
         unused = {each.name: each for each in learned.set_aside}
         times_set_aside.update(unused.keys())

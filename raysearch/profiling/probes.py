@@ -21,6 +21,7 @@ from raysearch.workload.block import Block
 from raysearch.workload.operators import KINDS
 
 _SHAPES = defaultdict(lambda: 5, linear=36, attention=10, full_attention=8, stream=8)
+_NARROW_SHAPES, _SCALED_BLOCK = 20, 128
 _GROUPS_PER_LINK = 3
 _SIZES_PER_GROUP = 4
 _LONGEST_OPERATOR_S = 0.4
@@ -61,9 +62,10 @@ def choose_probes(
     work = prior.costs(job.workload, layouts).all_work()
     for run in proxy_runs:
         work += prior.costs(run.workload, Layouts.of([run.layout])).all_work()
-    budget_bytes = _MEMORY_PART * device_gib * GIB
+    budget_bytes, blocks = _MEMORY_PART * device_gib * GIB, [block for block, _ in work]
     return Probes(
-        _operators(prior.timing, job, [block for block, _ in work], budget_bytes),
+        _operators(prior.timing, job, blocks, budget_bytes)
+        + _narrow_products(prior.timing, job, blocks, budget_bytes),
         _collectives(job, work, pool, min(_LARGEST_PAYLOAD_BYTES[pool.kind], budget_bytes / 2)),
         proxy_runs,
     )
@@ -117,6 +119,22 @@ def _operators(timing: Timing, job: Job, blocks: Sequence[Block], budget_bytes: 
         for kind, found in shapes.items()
         if len(needed := np.concatenate(found))
         for shape in spread_out(_affordable(timing, kind, dtype, needed, budget_bytes), _SHAPES[kind])
+    ]
+
+
+def _narrow_products(
+    timing: Timing, job: Job, blocks: Sequence[Block], budget_bytes: float
+) -> list[OperatorProbe]:
+    """An expert's is timed by itself. Each side is filled up to whole blocks of scales."""
+    precision = job.workload.precision
+    products = (op for block in blocks for op in block.operators if op.kind != "stream")
+    found = [_rows(*op.shape[-3:]) for op in products if op.precision == precision != job.workload.dtype]
+    if not found:
+        return []
+    shapes = _affordable(timing, "linear", precision, np.maximum(np.concatenate(found), 1), budget_bytes)
+    return [
+        OperatorProbe(op="linear", shape=tuple(map(int, shape)), dtype=precision)
+        for shape in spread_out(np.ceil(shapes / _SCALED_BLOCK) * _SCALED_BLOCK, _NARROW_SHAPES)
     ]
 
 
