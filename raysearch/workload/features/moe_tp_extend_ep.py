@@ -1,5 +1,8 @@
-from raysearch.job import Layout
+from collections.abc import Iterator
+
+from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
+from raysearch.job.limit import Limit
 from raysearch.workload.feature import Feature
 from raysearch.workload.features.moe_dispatcher import dispatcher_of
 
@@ -12,3 +15,8 @@ class TpExtendEp(Feature):
     def read(self, args: Arguments, layout: Layout) -> bool:
         """Older releases call the sequential dispatcher `alltoall`."""
         return args.has(*self.flags) and dispatcher_of(args) in ("alltoall", "alltoall_seq")
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        """Beside today's `alltoall`, MindSpeed-LLM's router still splits its scores over tp, and crashes."""
+        if dispatcher_of(args) == "alltoall" and args.size("tensor-model-parallel-size") == 1:
+            yield Limit(quantity="tp", most=1, because="--moe-tp-extend-ep needs alltoall_seq for tp above 1")

@@ -67,9 +67,10 @@ def routed_experts(b: Builder) -> None:
 
 def _save_lasting_load(b: Builder, share: Num) -> None:
     """The block was built for a burst, which only its temporaries have to hold."""
+    may_vary = b.options.routing_spread > 0 and not is_padded(b)
     for module in b.block:
         module.inputs, module.tensors = (
-            [replace(each, elements=each.elements * share) if each.routed else each for each in tensors]
+            [replace(t, elements=t.elements * share, routed=may_vary) if t.routed else t for t in tensors]
             for tensors in (module.inputs, module.tensors)
         )
 
