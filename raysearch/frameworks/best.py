@@ -1,6 +1,7 @@
 """What a script's owner gets back: best.sh, the flags that differ, and a checkpoint warning."""
 
 import json
+from collections.abc import Iterator
 
 from raysearch.frameworks.editing.best_sh import CPU_ADAPTER, NAME, best_sh
 from raysearch.frameworks.editing.command import NEXT_LINE, by_flag
@@ -9,10 +10,11 @@ from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
 from raysearch.frameworks.own_layout import as_searched
 from raysearch.frameworks.rewrite import args_for
 from raysearch.frameworks.secrets import masked
-from raysearch.job import Layout
+from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
 from raysearch.journal.result import Candidate, Result, Script
+from raysearch.workload.features import SAVERS
 
 _SITECUSTOMIZE = f"""import os
 
@@ -22,7 +24,8 @@ as_sitecustomize(os.path.dirname(__file__))
 """
 _WEIGHTS: tuple[str, ...] = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers")
 _WEIGHTS += ("encoder_pp", "encoder_tp", "encoder_layers", "language_layers")
-_OPTIMIZER = ("dp", "cp", "zero_stage", "reuse_fp32_param")
+_SHARDS, _SHARDED = ("dp", "cp", "zero_stage"), "use-distributed-optimizer"
+_SINCE_MINDSPEED_LLM_2 = ("moe_zero_memory", "recompute_norm", "swap_optimizer")
 
 
 def handed_back(
@@ -49,7 +52,10 @@ def handed_back(
     )
     if not result.has_winner:
         return result, {}
-    warning = _checkpoint_warning(launch, result)
+    own = _own_layout(launch, result)
+    warning = _checkpoint_warning(launch, job, own, winner.layout)
+    if not job.workload.model.vision:
+        result = result.replace(notes=(*result.notes, *_saver_notes(job, own, winner.layout)))
     new_model = MODEL_FILE in files and json.loads(files[MODEL_FILE]) != json.loads(launch.mm_model or "{}")
     old, new = (
         by_flag(args, launch)
@@ -77,21 +83,43 @@ def handed_back(
     return result.replace(script=script, notes=result.notes + best.notes), files
 
 
-def _checkpoint_warning(launch: Launch, result: Result) -> str | None:
-    job, layout, args = result.job, result.candidates[0].layout, Arguments(launch.args, launch.unknowns)
+def _own_layout(launch: Launch, result: Result) -> Layout:
+    """On the script's own devices, which may not be the job's."""
     if launch.mm_model:
-        own = result.baseline.candidate.layout if result.baseline else Layout()
-    else:
-        own = as_searched(args, job.workload, launch.launcher.world_size or job.devices)
-    weights, optimizer = (
-        [name for name in names if own.setting(name) != layout.setting(name)]
-        for names in (_WEIGHTS, _OPTIMIZER)
-    )
+        return result.baseline.candidate.layout if result.baseline else Layout()
+    job, args = result.job, Arguments(launch.args, launch.unknowns)
+    return as_searched(args, job.workload, launch.launcher.world_size or job.devices)
+
+
+def _saver_notes(job: Job, own: Layout, layout: Layout) -> Iterator[str]:
+    """The savers that come or go unasked, and how to forbid that."""
+    free = [each.name for each in SAVERS if each.name not in job.fix]
+    added = [name for name in free if layout.setting(name) and not own.setting(name)]
+    dropped = [name for name in free if own.setting(name) and not layout.setting(name)]
+    for names, what in ((added, "fits by savers that you lack"), (dropped, "does without savers of yours")):
+        if names:
+            fixes = " ".join(f"--fix {name}={own.setting(name)}" for name in names)
+            yield f"the new layout {what}. To have them as in your script, pass {fixes}"
+    if recent := [f"--{name.replace('_', '-')}" for name in added if name in _SINCE_MINDSPEED_LLM_2]:
+        yield f"MindSpeed-LLM before 2.0 lacks {' and '.join(recent)}"
+
+
+def _checkpoint_warning(launch: Launch, job: Job, own: Layout, layout: Layout) -> str | None:
+    def changes(*names: str) -> list[str]:
+        return [name for name in names if own.setting(name) != layout.setting(name)]
+
+    args = Arguments(launch.args, launch.unknowns)
     written = Arguments(args_for(launch, job.framework, job.workload, layout))
+    weights = changes(*_WEIGHTS)
     if not weights and written.get("noop-layers") != args.get("noop-layers"):
         # They move for the sake of recompute, and a checkpoint numbers its layers with them.
         weights = ["its no-op layers"]
-    if not (own.zero_stage or layout.zero_stage) or args.has("no-load-optim", "finetune"):
+    optimizer = changes(*_SHARDS) if own.zero_stage or layout.zero_stage else []
+    if not optimizer and written.has(_SHARDED) != args.has(_SHARDED):
+        # A swapped optimizer brings the flag, and its kind of checkpoint, even with nothing to shard.
+        optimizer = [f"--{_SHARDED}"]
+    optimizer += changes("reuse_fp32_param")
+    if args.has("no-load-optim", "finetune"):
         optimizer = []
     if not args.has("load", "save", "pretrained-checkpoint") or not weights + optimizer:
         return None

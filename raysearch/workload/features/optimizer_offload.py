@@ -57,6 +57,8 @@ class OptimizerOffload(ScriptSaver):
         yield from super().limits(job, args)
         if not self.read(args, Layout()):
             return
+        if not args.has(_NEEDED):
+            yield Limit(quantity="zero_stage", least=1, because=f"--{_FLAG} needs ZeRO-1")
         if job.framework != "megatron" or not job.workload.stack.fused_kernels:
             yield self.on().replace(because=f"without --{_FLAG}, --{_NEEDED} needs Transformer Engine")
         if _has_narrow_state(args):
@@ -77,7 +79,10 @@ class OptimizerOffload(ScriptSaver):
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         percent = layout.setting(self.name)
-        return {_FLAG: percent > 0, _FRACTION: percent / 100}
+        flags: Flags = {_FLAG: percent > 0, _FRACTION: percent / 100}
+        if percent and not given.has(_NEEDED):
+            flags |= {_NEEDED: True, "use-distributed-optimizer": True}
+        return flags
 
     def as_built_in_trainer_runs_it(self, value: int) -> int:
         return 0

@@ -76,6 +76,8 @@ class SwapAttention(Saver):
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         if job.framework != "mindspeed":
             return
+        if args.values("lora-target-modules"):
+            yield Limit(quantity=self.name, most=0, because=f"MindSpeed refuses --{FLAG} beside LoRA")
         refused = r"schedules-method .*|moe-fb-overlap|enable-high-availability"
         # It expects each backward pass in the usual schedule's order, and after its own forward pass.
         other_passes = r"microbatch-group-size-.*|stage (?!sft$).*|mla-zero-memory|recompute-mla-up-proj"
