@@ -19,7 +19,7 @@ from raysearch.workload.operators import KINDS
 from raysearch.workload.script_saver import ScriptSaver, uses_cuda_graphs
 
 _SWITCH, _LIST, _LAYERS = "fine-grained-activation-offloading", "offload-modules", "cpu-offloading-num-layers"
-_MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
+MODULES = ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
 _FEWEST_ELEMENTS = 2**20
 # The layer that runs, and the one that is on its way out or back.
 _LAYERS_ON_DEVICE = 2
@@ -93,7 +93,7 @@ class _Offloaded(ScriptSaver):
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         yield from super().limits(job, args)
-        listed = [each for each in _listed(args) if each in _MODULES]
+        listed = [each for each in _listed(args) if each in MODULES]
         if self.module not in listed:
             return
         if uses_cuda_graphs(args):
@@ -108,8 +108,8 @@ class _Offloaded(ScriptSaver):
         return self.module in _listed(args)
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
-        known = dict.fromkeys((*_listed(given), *_MODULES))
-        modules = tuple(each for each in known if each not in _MODULES or layout.setting(f"offload_{each}"))
+        known = dict.fromkeys((*_listed(given), *MODULES))
+        modules = tuple(each for each in known if each not in MODULES or layout.setting(f"offload_{each}"))
         return {_SWITCH: bool(modules), _LIST: modules}
 
     def transform(self, b: Builder, setting: Num) -> None:

@@ -36,6 +36,7 @@ _SYNONYMS = {
     "linear_qb": "linear_q_up_proj",
     "linear_kvb": "linear_kv_up_proj",
 }
+TARGETS = (*_MODULES, *_SYNONYMS)
 _ROW_PARALLEL = ("output projection", "fc2")
 
 
