@@ -88,14 +88,18 @@ def main(folder):
     for own in (families == name for name in set(families)):
         baseline[own] = np.log(work / true_s)[own] - np.median(np.log(work / true_s)[~own])
 
+    # The same job was often run again on newer software, and no prediction can tell those runs apart.
+    same_job = [np.array([(o.workload, o.layout) == (r.workload, r.layout) for o in runs]) for r in runs]
+    floor = np.log([np.median(true_s[same]) for same in same_job] / true_s)
+
     low_s, high_s = np.transpose([(each.step_time_low_s, each.step_time_high_s) for each in now])
     is_inside, fits = (low_s <= true_s) & (true_s <= high_s), np.array([each.fits for each in now])
-    print("| data | rows | preset | family left out | one FLOP/s for all | in interval | not `fits` |")
-    print("|---" * 7 + "|")
+    print("| data | rows | preset | family left out | one FLOP/s for all | each job's median", end="")
+    print(" | in interval | not `fits` |\n" + "|---" * 8 + "|")
     for table in TABLES:
         for name, own in ((table, tables == table), ("  all modelled", (tables == table) & teaches)):
             if own.any():
-                means = [np.abs(np.expm1(each[own])).mean() for each in (errors, left_out, baseline)]
+                means = [np.abs(np.expm1(each[own])).mean() for each in (errors, left_out, baseline, floor)]
                 cells = " | ".join(f"{each:.1%}" for each in (*means, is_inside[own].mean()))
                 print(f"| {name} | {own.sum()} | {cells} | {(~fits[own]).sum()} |")
     print("\n| constant | expected | in the preset | fitted |\n|---|---|---|---|")

@@ -101,13 +101,14 @@ def all_models() -> dict[str, tuple[str, list[dict[str, Any]]]]:
     return found
 
 
-def allocator_peak_bytes(stack: MindSpeed, args: Sequence[str], devices: int) -> int:
+def allocator_peak_bytes(stack: MindSpeed, args: Sequence[str], devices: int, in_meters: str = "") -> int:
+    """`in_meters` is Python that ends the hook's meters.py."""
     settings = {"world_size": devices, "device": "npu", "limit_bytes": None, "warm_up": 1, "steps": STEPS}
     settings |= {"exit_interval": STEPS, "profile_ranks": [], "profile_steps": [0, 0]}
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as pipe:
         for name, content in (hook_files() | {"settings.json": json.dumps(settings).encode()}).items():
             Path(scratch, "hook", name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, "hook", name).write_bytes(content)
+            Path(scratch, "hook", name).write_bytes(content + in_meters.encode() * name.endswith("meters.py"))
         variables = {
             **{"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": devices},
             **{"RAYSEARCH_SCRATCH": scratch, "RAYSEARCH_EVENTS_FD": pipe.fileno(), "NULL_CANN_ALONE": 1},

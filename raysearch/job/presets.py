@@ -159,7 +159,6 @@ _ASCEND_910B = Hardware(
     inter_node_gb_per_s=25,
     full_mesh=True,
     workspace_mib=10,
-    fragmentation=0.025,
     time_spread=0.75,
     memory_spread=0.7,
     cores=20,
