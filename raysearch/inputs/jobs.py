@@ -1,6 +1,7 @@
 """Completes a request into a job, once the hardware is known."""
 
 from raysearch.errors import InputError
+from raysearch.frameworks.allocator import fragmentation
 from raysearch.frameworks.lengths import with_length_doubts
 from raysearch.frameworks.limits import limits
 from raysearch.frameworks.options import options_of
@@ -73,6 +74,7 @@ def _job(
         hardware=hardware.replace(
             memory_gib=request.memory_gib or hardware.memory_gib,
             devices_per_node=request.devices_per_node or hardware.devices_per_node,
+            fragmentation=fragmentation(hardware, request.launch),
         ),
         framework=framework,
         fix={name: (coded(name, value),) for name, value in features.held.items()} | request.fix,
