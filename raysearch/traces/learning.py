@@ -113,10 +113,10 @@ def stage(rank: Rank, workload: Workload, hardware: Hardware) -> tuple[TrainingP
     for use in rank.operators:
         if use.work and use.work.op == "attention":
             attention[use.work] += use.calls
-    if "pp" not in degrees or rank.about.stage is None:
-        return "the profile does not give its layout"
     if any(map(_is_narrow, rank.operators)) != workload.is_narrow:
         return f"its products are not in the job's {workload.precision}"
+    if "pp" not in degrees or rank.about.stage is None:
+        return "the profile does not give its layout"
     if len({work.shape for work in attention}) != 1 or len(attention) != 2 or degrees.get("cp", 1) > 1:
         return "it does not have flash attention kernels of one shape"
     forward, backward = sorted(attention)

@@ -136,5 +136,5 @@ def test_a_feature_that_is_not_modelled_is_named_and_widens_the_interval(cli, sc
         predicted = result["baseline"]["candidate"]["predicted"]
         return predicted["step_time_high_s"] / predicted["step_time_low_s"], " ".join(result["notes"])
 
-    (plain, _), (wide, notes) = plan("--some-new-flag 3"), plan("--fp8-format hybrid")
-    assert wide > 1.02 * plain and "not modelled" in notes and "--fp8-format hybrid" in notes
+    (plain, _), (wide, notes) = plan("--some-new-flag 3"), plan("--qat-scheme w8a16")
+    assert wide > 1.02 * plain and "not modelled" in notes and "--qat-scheme" in notes

@@ -119,7 +119,7 @@ def test_a_rows_list_of_layers_is_its_split():
         ({"features": "smart-swap"}, "smart-swap"),
         ({"notes": "a long run; enable-dsa-indexer"}, "enable-dsa-indexer"),
         ({"features": "upload=https://host/?key=1"}, "upload"),
-        ({"precision": "FP8"}, "precision=fp8"),
+        ({"precision": "INT8"}, "precision=int8"),
         ({"precision": "int4"}, "precision=int4"),
     ],
 )

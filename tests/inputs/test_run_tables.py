@@ -95,7 +95,7 @@ def test_a_workbook_reads_as_the_clean_table(tmp_path):
         ("a,A100,8,32,", "a,A100,8,,", "cell D2 .* is empty"),
         ("a,A100,8,", "a,A100,7,", "cell C2 .* is 7, which is not tp=2"),
         ("bf16,2,1,true", "bf16,2,1,maybe", "cell P2 .* neither true nor false"),
-        ("bf16,2,1", "fp8,2,1", r"cell M2 \(dtype\) is 'fp8'"),
+        ("bf16,2,1", "int8,2,1", r"cell M2 \(dtype\) is 'int8'"),
         ("64,1,bf16", "64,3,bf16", "row 2: micro-batch 3 x dp=4 does not divide"),
         ("9.5,49.25", "9,5,49,25", "row 2 has more cells than the header"),
     ],

@@ -25,6 +25,7 @@ UNMODELLED = (
         "FP8 in attention or the logits, or none in the weights' gradients",
         "fp8-dot-product-attention fp8-multi-head-attention fp8-output-proj no-fp8-wgrad",
         settings="fp8-* fp4-* *-fp8-wgrad moe-router-padding-for-* te-gmm-mode",
+        when=lambda args: args.has("fp8-format", "fp8", "fp4-format", "fp4"),
         activations=(0.85, 1.15),
     ),
     Unmodelled(

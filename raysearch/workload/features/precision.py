@@ -115,7 +115,11 @@ class Precision(Feature):
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         kept = feature_settings(workload.stack.features)
-        return precision_flags(kept[self.name], kept.get("fp8_recipe")) if self.name in kept else {}
+        if self.name not in kept:
+            return {}
+        # MindSpeed-LLM's default is the local layers.
+        layers: Flags = {"transformer-impl": framework == "mindspeed" and "transformer_engine"}
+        return layers | precision_flags(kept[self.name], kept.get("fp8_recipe"))
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         workload, name = job.workload, recipe_name(job.workload)
@@ -368,7 +372,8 @@ class Bf16Layers(Feature):
 
 def bf16_layers(workload: Workload) -> tuple[int, int]:
     """At the start, and at the end."""
-    first, _, last = str(feature_settings(workload.stack.features).get("bf16_layers", "0+0")).partition("+")
+    first, _, last = str(feature_settings(workload.stack.features).get("bf16_layers", 0)).partition("+")
+    last = last or first
     if not (first.isdecimal() and last.isdecimal()):
         raise InputError("bf16-layers takes the first layers and the last, as in bf16-layers=1+1")
     return int(first), int(last)
