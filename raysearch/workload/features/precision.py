@@ -136,8 +136,9 @@ class Precision(Feature):
 
     def transform(self, b: Builder, setting: Any) -> None:
         if b.module.kind == "update":
-            # The first micro-batch casts the weights. Those that are kept narrow are cast in shards.
-            if not ("narrow_param_gather" in b.kept or _casts_weights_each_time(b)):
+            # Every rank casts all its weights once, unless it gathers them already cast.
+            is_gathered = "narrow_param_gather" in b.kept and (setting != "mxfp8" or strategy_of(b.workload))
+            if not (is_gathered or _casts_weights_each_time(b)):
                 _cast(b, b.module.config, Calls(forward=1), both_ways=True)
         elif _is_narrow(b, b.module):
             _narrow_the_products(b)
