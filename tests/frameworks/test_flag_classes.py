@@ -80,8 +80,6 @@ def test_a_features_flags_count_once():
 def test_bounds_follow_a_flags_value():
     groups = "--pipeline-model-parallel-size 4 --microbatch-group-size-per-virtual-pipeline-stage"
     assert ignored(f"{groups} 5")[0].activations == (1, 1.25) and not ignored(f"{groups} 4")
-    assert shown("--seq-length 4096 --sliding-window 4096") == []
-    assert shown("--seq-length 8192 --sliding-window 4096") == ["--sliding-window 4096"]
 
 
 def test_an_absent_flag_counts_in_a_whole_script():

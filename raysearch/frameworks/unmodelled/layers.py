@@ -1,20 +1,12 @@
 """Layers and kernels that are not modelled."""
 
-from raysearch.frameworks.switches import real_number
 from raysearch.frameworks.unmodelled.declaration import LARGE, SLIGHT, Unmodelled
-from raysearch.job.arguments import Arguments
-
-
-def _has_a_window(args: Arguments) -> bool:
-    return real_number(args, "sliding-window", 0) < real_number(args, "seq-length", float("inf"))
-
 
 UNMODELLED = (
     Unmodelled(
-        "A sliding window",
-        "sliding-window window-size interleave-sliding-window",
-        settings="window-attn-skip-freq pre-tockens next-tockens sparse-mode",
-        when=_has_a_window,
+        "A sliding window in some layers",
+        "window-attn-skip-freq interleave-sliding-window",
+        settings="pre-tockens next-tockens sparse-mode",
         shrinks=("cp communication",),
     ),
     Unmodelled(
@@ -23,10 +15,9 @@ UNMODELLED = (
         settings="relative-attention-*",
         activations=(1, 1.3),
     ),
-    Unmodelled("Norms after attention and the MLP", "post-norm", activations=(1, 1.15), doubt=SLIGHT),
     Unmodelled(
-        "Capped logits",
-        "output-logit-softcapping attn-logit-softcapping",
+        "Capped attention scores",
+        "attn-logit-softcapping",
         activations=(1, 1.3),
         doubt=SLIGHT,
     ),

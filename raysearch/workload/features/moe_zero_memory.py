@@ -69,7 +69,7 @@ class MoeZeroMemory(Saver):
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         if framework != "mindspeed" or not (level := layout.setting(self.name)):
             return {}
-        return {_FLAG: _LEVELS[level], _ALL_TO_ALL: not given.has(_FORWARD_BACKWARD)}
+        return {_FLAG: _LEVELS[level]}
 
     def finish(self, b: Builder, setting: Num) -> None:
         routed = bool(b.block.named("dispatch"))
