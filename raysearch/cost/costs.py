@@ -145,7 +145,9 @@ class Costs:
         """A block for each part of STEP_END, over (columns, rows) flattened, and each layout's row."""
         workload, model, index = self.workload, self.workload.model, self.stages.index
         names = _read_by_step_end(workload)
-        rows, row = self.layouts.distinct(*names, "vpp", *SPLIT, "encoder_pp", "encoder_tp", "encoder_dp")
+        rows, row = self.layouts.distinct(
+            *names, "vpp", "dualpipev", *SPLIT, "encoder_pp", "encoder_tp", "encoder_dp"
+        )
         shares = (model.tied_embeddings or model.mtp_layers > 0) and self.trains_embedding
         shared = (self.has_embedding != self.has_loss) * shares * self.embedding_parameters
         x = self.layouts.take(np.tile(rows, len(index)))

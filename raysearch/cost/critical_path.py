@@ -1,5 +1,6 @@
 """The critical path of a step: the slowest stage, the pipeline's fill and drain, and the step's end."""
 
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ from predictors.base import p_norm
 from raysearch.cost.costs import Costs
 from raysearch.cost.gathering import exposed_traffic
 from raysearch.cost.layer_costs import add_terms
-from raysearch.cost.pairing import hidden_s, net_share
+from raysearch.cost.pairing import hidden_s, net_share, weight_gradients_s
 from raysearch.cost.stages import IN_ADVANCE, Contents, chunk_contents
 from raysearch.cost.terms import (
     CONTENTION,
@@ -27,7 +28,7 @@ from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import chunk_sizes
 from raysearch.schedules import PIPELINE, by_schedule, schedule_of
 from raysearch.schedules.paired import PAIRINGS, has_pairs
-from raysearch.schedules.simulation import duration_s
+from raysearch.schedules.simulation import ChunkTimes, duration_s
 
 Pipeline = Literal["formula", "bound", "simulated"]
 """How a pipeline's time is found. The bound is never above the simulated time, and much quicker."""
@@ -93,24 +94,28 @@ class CriticalPath:
             times += np.einsum("kpsn,kcn->pscn", change_s[..., rows], exempt)
         return times
 
-    def chunk_times(self, rows: Ints) -> tuple[Floats, Floats, Floats]:
-        """Of each chunk's forward and backward pass alone, and what its layers gain in a pair.
-
-        The layouts have the same PIPELINE. Each shape is (chunks in the model's order, rows).
-        """
+    def chunk_times(self, rows: Ints) -> ChunkTimes:
+        """For layouts with the same PIPELINE."""
         c, x = self.costs, self.costs.layouts.take(rows)
-        contents, shape = chunk_contents(c.description, x, c.layer_counts), (x.vpp[0], x.stages[0], len(x))
-        by_stage = self._times(contents, rows).reshape(2, 2, *shape)
-        device_s, host_s = by_stage.sum((0, 2))
+        contents, schedule = chunk_contents(c.description, x, c.layer_counts), schedule_of(x)
+        own = schedule.chunks_by_stage(int(x.stages[0]), int(x.vpp[0]))
+        stage = schedule.stage_of(np.arange(own.size), x.stages[0])
+        times = self._times(contents, rows)
+        device_s, host_s = times.sum(0)[:, own].sum(1)
         # Chunks keep their proportions, and each stage's total is the slower of its device's and its host's.
         stage_s = slower_of(device_s, host_s, c.hardware)
-        forward_s, backward_s = by_stage.sum(1) * (stage_s / (device_s + host_s))
-        saved_s = np.zeros(shape)
-        if self._hidden_s is not None:
-            saved_s = self._net * (contents.layers * self._hidden_s[:, None, rows]).sum(0).reshape(shape)
-            gain_s = stage_s - slower_of(device_s - saved_s.sum(0), host_s, c.hardware)
-            saved_s *= gain_s / np.maximum(saved_s.sum(0), 1e-300)
-        return forward_s.reshape(-1, len(x)), backward_s.reshape(-1, len(x)), saved_s.reshape(-1, len(x))
+        forward_s, backward_s = times.sum(1) * (stage_s / (device_s + host_s))[stage]
+        if not schedule.pairs or self._hidden_s is None:
+            return ChunkTimes(forward_s, backward_s)
+        saved_s = self._net * np.einsum("kcn,kn->cn", contents.layers, self._hidden_s[:, rows])
+        gain_s = stage_s - slower_of(device_s - saved_s[own].sum(0), host_s, c.hardware)
+        saved_s *= (gain_s / np.maximum(saved_s[own].sum(0), 1e-300))[stage]
+        weights_s = np.einsum("kcn,kn->cn", contents.layers, self._weight_gradients_s[:, rows])
+        return ChunkTimes(forward_s, backward_s, saved_s, np.minimum(weights_s, backward_s))
+
+    @cached_property
+    def _weight_gradients_s(self) -> Floats:
+        return weight_gradients_s(self.costs.layers, self.costs.description, self.weights)
 
     def pipeline_s(self, how: Literal["bound", "simulated"]) -> Floats:
         x, micro_batches = self.costs.layouts, self.costs.micro_batches
@@ -119,16 +124,15 @@ class CriticalPath:
             schedule, stages = schedule_of(x.take(rows[:1])), int(x.stages[rows[0]])
             if stages == 1 and not schedule.pairs:
                 continue
-            forward_s, backward_s, saved_s = self.chunk_times(rows)
+            forward_s, backward_s, saved_s, _ = times = self.chunk_times(rows)
             seconds[rows] = schedule.least_duration_s(
                 forward_s, backward_s - saved_s, stages, micro_batches[rows]
             )
             for count in np.unique(micro_batches[rows]).tolist() if how == "simulated" else ():
                 same = micro_batches[rows] == count
+                own = ChunkTimes._make(each[:, same] if np.ndim(each) else each for each in times)
                 # A long step is extrapolated, which can fall short.
-                played_s = duration_s(
-                    schedule, forward_s[:, same], backward_s[:, same], stages, count, saved_s[:, same]
-                )
+                played_s = duration_s(schedule, own, stages, count)
                 seconds[rows[same]] = np.maximum(played_s, seconds[rows[same]])
             if x.may_have(IN_ADVANCE):
                 seconds[rows] = self._with_recompute_in_advance(rows, seconds[rows], forward_s)

@@ -172,6 +172,14 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         # The other pass of a pair is past its attention before this one has freed anything.
         ahead = np.max([present[k] * (saved[k] - sizes.routed_bytes[k]) for k in body], 0)
         remade = remade + has_pairs(x) * (c.micro_batches > 1) * (recomputed < layers) * ahead
+    loss_waits: Num = 0
+    if x.may_have("dualpipev"):
+        # The first stage runs its other chunk's backward pass between the two passes of the loss.
+        loss_waits = x.column("dualpipev") * ~has_pairs(x) * count[head] * saved[head]
+        waiting, stage = sum(count[k] * sizes.delayed_bytes[k] for k in body) / 2, c.stages.index
+        ends = (stage, stage + np.maximum(c.stages.repeats - 1, 0))
+        delayed = by_schedule(x, lambda s: s.delayed_bytes(x.pp, np.array(ends), in_layers / 2, waiting))
+        remade = np.maximum(remade, np.broadcast_to(delayed, (2, *stage.shape)).max(0)) + loss_waits
     tied: Num = 0
     if submodel.model.tied_embeddings and c.trains_embedding:
         # Autograd holds the output layer's gradient until the embedding's is ready, and then adds them.
@@ -180,5 +188,5 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     return (
         _Moment(activations + count[head] * saved[head], routed, count[head] * (peak[head] - saved[head])),
         _Moment(activations + remade, routed, layer_peak - layer_saved + tied),
-        _Moment(activations * left, routed * left, count[entry] * peak[entry] + 2 * tied),
+        _Moment(activations * left + loss_waits, routed * left, count[entry] * peak[entry] + 2 * tied),
     )

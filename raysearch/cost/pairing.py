@@ -32,6 +32,17 @@ def _sums(weights: Floats) -> Floats:
     return np.asarray(weights * [is_traffic, (term < HOST) & ~is_traffic, is_product])
 
 
+def _delayable_s(seconds: Floats) -> Floats:
+    """From (passes, `_sums`, layouts). A weight's gradient takes the same FLOPs as its forward product."""
+    return np.asarray(np.minimum(seconds[FORWARD, 2], seconds[BACKWARD, 2] / 2))
+
+
+def weight_gradients_s(layers: LayerCosts, description: Description, weights: Floats) -> Floats:
+    """Of the layers between the embedding and the loss, shape (kinds of layer, layouts)."""
+    tables = zip(layers.weighted_seconds(_sums(weights)), description.kinds, strict=True)
+    return np.array([_delayable_s(own) * (kind.role == "body") for own, kind in tables]).take(layers.row, 1)
+
+
 def hidden_s(layers: LayerCosts, description: Description, weights: Floats, delayed: Num) -> Floats:
     """For one layer of each pass, shape (kinds of layer, layouts)."""
     found, tables = np.zeros((len(description.kinds), len(layers.row))), layers.by_sublayer(_sums(weights))
@@ -42,8 +53,7 @@ def hidden_s(layers: LayerCosts, description: Description, weights: Floats, dela
         # Each pass has two all-to-alls, and they run beside the opposite pass.
         beside = routed[::-1, 0] / 2
         for own in (np.sum(others, 0), routed):
-            # A weight's gradient takes the same FLOPs as its forward product.
-            moved_s = np.minimum(own[FORWARD, 2], own[BACKWARD, 2] / 2) * delayed
+            moved_s = _delayable_s(own) * delayed
             found[n] += np.minimum(beside, [own[FORWARD, 1] + moved_s, own[BACKWARD, 1] - moved_s]).sum(0)
     return found
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from raysearch.job.layouts import Floats, Ints, Layouts
 from raysearch.job.stages import SPLIT, chunk_ends, recompute_counts
+from raysearch.schedules import by_schedule
 from raysearch.workload.boundaries import HANDOVER, IN_ENCODER, IN_LANGUAGE
 from raysearch.workload.description import Description
 from raysearch.workload.feature import LayerCount
@@ -17,6 +18,7 @@ _DIMENSIONS = (
     "encoder_pp",
     "pp",
     "vpp",
+    "dualpipev",
     *SPLIT,
     "recompute",
     "recompute_num_layers",
@@ -92,8 +94,8 @@ class Stages:
         x = x.take(rows)
         chunks, each = chunk_contents(description, x, counts), np.arange(len(x))
         stage = np.arange(x.stages.max(initial=1))[:, None]
-        # Chunk j lies on stage j mod pp.
-        cell = (np.arange(chunks.layers.shape[1])[:, None] % x.stages * len(x) + each).ravel()
+        chunk = np.arange(chunks.layers.shape[1])[:, None]
+        cell = (by_schedule(x, lambda schedule: schedule.stage_of(chunk, x.stages)) * len(x) + each).ravel()
         tables = np.concatenate([table.reshape(-1, cell.size) for table in chunks])
         held = np.array([np.bincount(cell, table, stage.size * len(x)) for table in tables])
         held = held.reshape(len(tables), stage.size, len(x))

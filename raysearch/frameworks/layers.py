@@ -9,10 +9,15 @@ from raysearch.errors import InputError
 from raysearch.job.arguments import Arguments, whole_numbers
 from raysearch.job.model import MAX_LAYERS
 from raysearch.job.stages import across_chunks
-from raysearch.workload.features.recompute import chunks_in_one
+from raysearch.workload.features.dualpipev import uses_dualpipev
 
 END_FLAGS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 PER_RANK = "enable-recompute-layers-per-pp-rank"
+_NOT_BESIDE_DUALPIPEV = (
+    "num-layers-per-virtual-pipeline-stage",
+    "num-layer-list",
+    "pipeline-model-parallel-layout",
+)
 _MOST_ITEMS = 8 * MAX_LAYERS
 _REPEATED = re.compile(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,5})")
 
@@ -125,7 +130,10 @@ def _from_counts(args: Arguments, pp: int) -> tuple[int, list[int]]:
 
 def _slots(args: Arguments, pp: int) -> tuple[int, list[int]]:
     """vpp, and each chunk's layers with its no-ops."""
-    if args.has("pipeline-model-parallel-layout"):
+    if uses_dualpipev(args):
+        size = 0 if args.has(*_NOT_BESIDE_DUALPIPEV) else padded_count(args) // (2 * pp)
+        vpp, sizes = 2, [size] * 2 * pp if size else []
+    elif args.has("pipeline-model-parallel-layout"):
         sizes = _from_layout_text(args.text("pipeline-model-parallel-layout"))
         vpp = max(len(sizes) // pp, 1)
     elif args.has("pipeline-num-transformer-layers"):
@@ -142,11 +150,7 @@ def chunks(args: Arguments, pp: int) -> Chunks:
     vpp, sizes = _slots(args, pp)
     if len(sizes) != pp * vpp or sum(sizes) != padded_count(args) or min(sizes) < 0:
         return Chunks(vpp, ())
-    if args.get("schedules-method") == "dualpipev" and vpp == 1 and sizes[0] % 2 == 0:
-        # Each stage holds one chunk from each end of the model.
-        owners = [min(j, 2 * pp - 1 - j) for j in range(2 * pp) for _ in range(sizes[0] // 2)]
-    else:
-        owners = [j for j, size in enumerate(sizes) for _ in range(size)]
+    owners = [j for j, size in enumerate(sizes) for _ in range(size)]
     real = [owners[place] for place in real_layers(args) if place < len(owners)]
     return Chunks(vpp, tuple(real.count(j) for j in range(len(sizes))))
 
@@ -154,17 +158,17 @@ def chunks(args: Arguments, pp: int) -> Chunks:
 def recomputed_by_chunk(args: Arguments, pp: int, count: int) -> list[int]:
     """The real layers that each chunk recomputes with --recompute-num-layers `count`. No-ops use it up."""
     (vpp, sizes), real = _slots(args, pp), set(real_layers(args))
-    counts = across_chunks(count, pp, vpp, sizes) if args.has(PER_RANK) else [min(count, n) for n in sizes]
+    is_shared = args.has(PER_RANK) and not uses_dualpipev(args)
+    counts = across_chunks(count, pp, vpp, sizes) if is_shared else [min(count, n) for n in sizes]
     starts = accumulate(sizes, initial=0)
     return [len(real.intersection(range(start, start + n))) for start, n in zip(starts, counts, strict=False)]
 
 
 def recomputes_wasted(args: Arguments, pp: int, count: int) -> int:
     """The most real layers that a chunk leaves out because no-ops are among the `count` it recomputes."""
-    parts, real = chunks_in_one(args), set(real_layers(args))
-    size, count = padded_count(args) // (pp * chunks(args, pp).vpp * parts), -(-count // parts)
+    real, size = set(real_layers(args)), padded_count(args) // (pp * chunks(args, pp).vpp)
     wasted = [0]
     for start in range(0, padded_count(args), max(size, 1)):
         is_real = [place in real for place in range(start, start + size)]
         wasted.append(min(is_real[:count].count(False), is_real[count:].count(True)))
-    return max(wasted) * parts
+    return max(wasted)

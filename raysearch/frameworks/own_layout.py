@@ -2,14 +2,11 @@
 
 import re
 
-import numpy as np
-
 from raysearch.frameworks.layers import (
     END_FLAGS,
     chunks,
     padded_count,
     recomputed_by_chunk,
-    recomputes_wasted,
 )
 from raysearch.frameworks.validation import proven, refusal
 from raysearch.frameworks.validation.check import Training
@@ -17,13 +14,13 @@ from raysearch.frameworks.versions import Version, version_of, version_of_flags
 from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments, whole_number
 from raysearch.job.launch import Launch
-from raysearch.job.layouts import Layouts
 from raysearch.job.model import MAX_LAYERS
-from raysearch.job.stages import chunk_sizes, layers_by_chunk, splits, with_recomputed, with_sizes
+from raysearch.job.stages import layers_by_chunk, with_recomputed, with_sizes
 from raysearch.schedules.interleaved import GROUP_SIZE_FLAGS
 from raysearch.schedules.schedule import group_size
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.rules import why_illegal, without_idle_settings
+from raysearch.workload.features import LAYER_COUNTS
 from raysearch.workload.features.tp_2d import why_2d_refused
 
 RECOMPUTE_COUNT = "recompute-num-layers"
@@ -42,32 +39,11 @@ def read_layout(args: Arguments, world_size: int | None = None) -> Layout:
     return layout.replace(dp=max((world_size or 1) // layout.world_size, 1))
 
 
-def _with_nearest_ends(layout: Layout, sizes: tuple[int, ...]) -> Layout:
-    if not len(pairs := splits(sum(sizes), layout.pp, layout.vpp)):
-        return with_sizes(layout, sizes)
-    options = Layouts.of([layout]).times(first_stage_layers=pairs[:, 0], last_stage_layers=pairs[:, 1])
-    first, middle, last = chunk_sizes(sum(sizes), options)
-    misses = abs(first - sizes[0]) + abs(last - sizes[-1]) + sum(abs(middle - n) for n in sizes[1:-1])
-    return options[int(np.argmin(misses))]
-
-
-def _as_dualpipev(layout: Layout, args: Arguments, sizes: tuple[int, ...]) -> Layout:
-    """Its split stays whatever else changes, so the search has to have a name for it."""
-    layout = _with_nearest_ends(layout, sizes) if len(set(sizes)) > 1 else layout
-    if not (count := layout.recompute_num_layers):
-        return layout
-    # Every chunk is taken for the one that recomputes least, so that memory is not put too low.
-    count -= recomputes_wasted(args, layout.pp, count)
-    return with_recomputed(layout, sizes, [min(count, size) for size in sizes])
-
-
 def with_stages(layout: Layout, args: Arguments) -> Layout:
     """With the split that the flags give, and with what each chunk then recomputes."""
     sizes = chunks(args, layout.pp).sizes
     if not 0 < len(sizes) <= MAX_LAYERS:
         return layout
-    if args.has("schedules-method"):
-        return _as_dualpipev(layout, args, sizes)
     layout = with_sizes(layout, sizes)
     if layout.recompute != "full" or not layout.recompute_num_layers:
         return layout
@@ -81,8 +57,8 @@ def as_searched(args: Arguments, workload: Workload, world_size: int) -> Layout:
 
 def is_approximate(args: Arguments, workload: Workload, layout: Layout) -> bool:
     """Whether it is predicted with another split, recompute or grouping of micro-batches than it has."""
-    count = read_layout(args).recompute_num_layers or 0
-    if args.has("schedules-method") and recomputes_wasted(args, layout.pp, count):
+    if layout.setting("dualpipev") and any(layout.setting(each.name) for each in LAYER_COUNTS):
+        # MindSpeed counts these as if a stage had one chunk.
         return True
     modelled = str(group_size(layout.pp, workload.micro_batches(layout)))
     if layout.vpp > 1 and any(args.get(flag, modelled) != modelled for flag in GROUP_SIZE_FLAGS):

@@ -99,7 +99,10 @@ def recorded_layout(workload: Workload, layout: Layout, args: Arguments, ends: E
 
     It is refused only if no framework would start it, with whatever flags the table may have left out.
     """
-    layout = _with_split(workload, without_idle_settings(workload, layout), args, ends)
+    layout = without_idle_settings(workload, layout)
+    layout = _with_split(
+        workload, layout.replace(vpp=DIMENSIONS["vpp"].completed(workload, layout)), args, ends
+    )
     layout = completed(layout, workload, layout.world_size)
     for name in _OF_THE_RING:
         layout = layout.with_settings({name: layout.setting(name) or DIMENSIONS[name].read(args, layout)})

@@ -30,9 +30,8 @@ from raysearch.job.launch import Launch
 from raysearch.job.model import MAX_LAYERS
 from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS, KEPT_FEATURES
 from raysearch.workload.features import LAYER_COUNTS
-from raysearch.workload.features.recompute import chunks_in_one
 
-_STAGE_FIELDS = ("pp", "vpp", "first_stage_layers", "last_stage_layers", "language_layers")
+_STAGE_FIELDS = ("pp", "vpp", "dualpipev", "first_stage_layers", "last_stage_layers", "language_layers")
 _SCHEDULE = "step-batch-size-schedule"
 _PER_LAYER = ("moe-layer-freq", "no-rope-freq", "window-attn-skip-freq")
 
@@ -67,23 +66,12 @@ def args_for(launch: Launch, framework: Framework, workload: Workload, layout: L
     stages_stay = stays(_STAGE_FIELDS, STAGE_FLAGS) and not (is_proxy or why_stages_refused(given, version))
     if stages_stay and not stays(("recompute", "recompute_num_layers", "recomputed_layers"), ()):
         count = read_layout(args).recompute_num_layers or 0
-        if given.has("schedules-method"):
-            args = _past_no_ops(args, own.pp, count)
-        else:
-            stages_stay = not (layout.recomputed_layers or recomputes_wasted(args, own.pp, count))
+        stages_stay = not (layout.recomputed_layers or recomputes_wasted(args, own.pp, count))
     if not stages_stay:
         args = _restaged(args, version, workload.model, layout, is_proxy)
     is_own = layout == own and not is_proxy
     args = _for_workload(args if is_own else args.updated(recommended), workload)
     return list(_suited(training(args, workload, version, layout), is_own).words)
-
-
-def _past_no_ops(args: Arguments, pp: int, count: int) -> Arguments:
-    """For no-op layers that cannot move: each chunk recomputes at least `count` real layers."""
-    written, parts = count, chunks_in_one(args)
-    while written - recomputes_wasted(args, pp, written) < count:
-        written += parts
-    return args.with_("recompute-num-layers", written // parts) if written > count else args
 
 
 def _suited(t: Training, is_own: bool) -> Arguments:

@@ -20,7 +20,6 @@ STAGE_FLAGS = (
     *("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers"),
     *("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"),
     *("pipeline-model-parallel-layout", "pipeline-num-transformer-layers", "num-layer-list", "noop-layers"),
-    *("schedules-method", "dualpipev-dw-detach"),
 )
 """The flags that split the layers across the stages."""
 # The scale at which weights start counts no-op layers. One more for every eight layers lowers it by 6%.
@@ -33,6 +32,10 @@ def spells_any_interleaving(version: Version, model: Model) -> bool:
     return version.accepts("noop-layers") or (
         version.accepts("pipeline-model-parallel-layout") and places_mtp
     )
+
+
+def _is_interleaved(layout: Layout) -> bool:
+    return layout.vpp > 1 and not layout.setting("dualpipev")
 
 
 def _layout_string(model: Model, sizes: list[int]) -> Flags:
@@ -48,7 +51,7 @@ def _no_op_flags(layout: Layout, sizes: list[int], dense: int) -> Flags:
     real = [chunk * size + first[chunk] + n for chunk, count in enumerate(sizes) for n in range(count)]
     padded = size * len(sizes)
     flags: Flags = {
-        "num-layers-per-virtual-pipeline-stage": layout.vpp > 1 and size,
+        "num-layers-per-virtual-pipeline-stage": _is_interleaved(layout) and size,
         "num-layers": padded,
         "noop-layers": ",".join(map(str, sorted(set(range(padded)) - set(real)))),
     }
@@ -58,7 +61,7 @@ def _no_op_flags(layout: Layout, sizes: list[int], dense: int) -> Flags:
 
 def _split_flags(version: Version, model: Model, layout: Layout, sizes: list[int]) -> Flags:
     if len(set(sizes)) == 1 and not layout.first_stage_layers:
-        return {"num-layers-per-virtual-pipeline-stage": layout.vpp > 1 and sizes[0]}
+        return {"num-layers-per-virtual-pipeline-stage": _is_interleaved(layout) and sizes[0]}
     dense, by_ends = model.experts.leading_dense_layers if model.experts else 0, not layout.language_layers
     if layout.vpp == 1 and version.accepts("num-layer-list"):
         # MindSpeed-LLM wants the mean stage to be more than the dense layers. No-op layers count towards it.
@@ -98,14 +101,13 @@ def list_limits(job: Job, t: Training) -> Iterator[Limit]:
         if job.fix.get(name) != t.layout.setting(name):
             yield Limit(quantity=quantity, most=0, because=because)
 
-    is_dualpipev = t.args.has("schedules-method")
     if not spells_any_interleaving(version, model):
         because = "this release of megatron-core cannot give every chunk its own number of layers"
         yield from unless_own("language_layers", "listed_stages", because)
-    elif is_dualpipev or t.args.has("moe-zero-memory-num-layers", "recompute-in-bubble"):
+    elif t.args.has("moe-zero-memory-num-layers", "recompute-in-bubble"):
         yield from unless_own("language_layers", "listed_stages", "the script's schedule needs equal chunks")
-    if is_dualpipev or not version.accepts("noop-layers") or not t.workload.stack.fused_kernels:
-        because = "only MindSpeed's usual schedules can recompute more layers in one chunk than in another"
+    if not version.accepts("noop-layers") or not t.workload.stack.fused_kernels:
+        because = "only MindSpeed can recompute more layers in one chunk than in another"
         yield from unless_own("recomputed_layers", "listed_recompute", because)
     if version.accepts("noop-layers") and not job.fix.keys() & set(LISTS):
         most = model.num_layers // _LAYERS_FOR_A_NO_OP

@@ -1,7 +1,7 @@
 """How layers are dealt to the pp x vpp chunks of a pipeline.
 
 The first and the last chunk, which also carry the embedding and the loss, may have sizes of their own.
-The others are equal, unless the layout lists them all. Chunk j lies on stage j mod pp. A job with
+The others are equal, unless the layout lists them all. Their schedule says which stage has which. A job with
 a vision encoder has one chunk on each stage, and its stages may all differ: the encoder's layers come
 first, and then the language model's.
 """

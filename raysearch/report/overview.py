@@ -9,7 +9,7 @@ from raysearch.cost.explain import seconds_by_use
 from raysearch.job import GIB, Layout, Workload
 from raysearch.job.layouts import Floats, Layouts, Mask
 from raysearch.schedules import schedule_of
-from raysearch.schedules.simulation import TimedPass, timeline
+from raysearch.schedules.simulation import ChunkTimes, TimedPass, timeline
 from raysearch.search.capacity import sample
 from raysearch.space.legal import Space
 
@@ -56,12 +56,13 @@ def timed_step(estimator: Estimator, workload: Workload, layout: Layout, most_pa
     """Scaled so that the whole step takes the predicted time. A step of over `most_passes` is shortened."""
     costs = estimator.costs(workload, Layouts.of([layout]))
     path = estimator.path(costs)
-    forward_s, backward_s, saved_s = path.chunk_times(np.zeros(1, np.int64))
+    times = path.chunk_times(np.zeros(1, np.int64))
     stages, micro_batches = layout.stages, int(costs.micro_batches[0])
     seconds = seconds_by_use(estimator, workload, layout)
     end_s = seconds["optimizer"] + seconds["dp communication"]
     scale = (sum(seconds.values()) - end_s) / path.pipeline_s("simulated")[0]
-    shown = min(micro_batches, max(most_passes // (2 * len(forward_s) * stages), 1) * stages)
-    schedule = schedule_of(costs.layouts)
-    passes = timeline(schedule, forward_s * scale, backward_s * scale, stages, shown, saved_s * scale)
+    fewest_rounds = 1 + layout.setting("dualpipev")
+    shown = min(micro_batches, max(most_passes // (2 * layout.vpp * stages**2), fewest_rounds) * stages)
+    scaled = ChunkTimes._make(each * scale for each in times)
+    passes = timeline(schedule_of(costs.layouts), scaled, stages, shown)
     return TimedStep(passes, stages, micro_batches, shown, end_s)

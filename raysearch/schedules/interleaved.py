@@ -67,14 +67,14 @@ def _bad_recompute_list(w: Workload, x: Layouts) -> Num:
 
 
 class VirtualStages(Dimension):
-    """Chunks on each stage. 1 is the 1F1B schedule, and more is the interleaved one."""
+    """Chunks on each stage. 1 is the 1F1B schedule, and more is the interleaved one or dualpipev."""
 
     name = "vpp"
     in_parallel_config, is_switch = True, False
     rules = (
         Rule(lambda w, x: (x.vpp > 1) & (x.pp == 1), lambda w, x: f"vpp={x.vpp} needs a pipeline"),
         Rule(
-            lambda w, x: (x.vpp > 1) & (w.micro_batches(x) % x.pp != 0),
+            lambda w, x: (x.vpp > 1) & (w.micro_batches(x) % x.pp != 0) & (x.column("dualpipev") == 0),
             lambda w, x: f"interleaving needs pp={x.pp} to divide the {w.micro_batches(x)} micro-batches",
             waived=beside(*GROUP_SIZE_FLAGS),
         ),
@@ -88,6 +88,9 @@ class VirtualStages(Dimension):
             ),
         ),
     )
+
+    def completed(self, workload: Workload, layout: Layout) -> int:
+        return 2 if layout.vpp == 1 and layout.setting("dualpipev") else layout.vpp
 
     def values(self, job: Job) -> Sequence[int]:
         model = job.workload.model

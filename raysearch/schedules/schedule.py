@@ -1,11 +1,13 @@
 """What a pipeline schedule says of itself: its order of passes, what is in flight, and its bubble."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from raysearch.job.layouts import Floats, Ints, Layouts, Mask, Num
+
+Part = Literal["whole", "inputs", "weights"]
 
 
 class Pass(NamedTuple):
@@ -15,6 +17,8 @@ class Pass(NamedTuple):
     """Among this stage's own chunks."""
     paired: bool = False
     """Of a backward pass: whether it runs together with the forward pass before it."""
+    part: Part = "whole"
+    """Which gradients a backward pass computes."""
 
 
 def group_size(pp: Num, micro_batches: Num) -> Num:
@@ -64,6 +68,23 @@ class Schedule(ABC):
         """The most forward passes of single chunks that await their backward pass."""
         return np.minimum(self.warm_up_passes(pp, vpp, micro_batches, stage) + 1, micro_batches * vpp)
 
+    def least_depth(self, pp: int, vpp: int, micro_batches: Num, stage: Num) -> Num:
+        """For at least how many micro-batches a stage holds its layers' activations, whatever the split."""
+        return self.in_flight(pp, vpp, micro_batches, stage) / vpp
+
+    def delayed_bytes(self, pp: Num, stage: Num, saved_bytes: Num, waiting_bytes: Num) -> Num:
+        """What delayed weight gradients add to a stage's activations. The sizes are one chunk's: what it
+        saves, and what it holds while they wait."""
+        return 0
+
+    def stage_of(self, chunk: Num, pp: Num) -> Num:
+        """`chunk` is its place in the model."""
+        return chunk % pp
+
+    def chunks_by_stage(self, pp: int, vpp: int) -> Ints:
+        """The places in the model of each stage's own chunks, shape (vpp, stages)."""
+        return np.argsort(self.stage_of(np.arange(pp * vpp), pp), kind="stable").reshape(pp, vpp).T
+
     def bubble_share(self, x: Layouts) -> Num:
         """The part of each stage's time for one micro-batch that lies in the fill and the drain."""
         return 1 / x.vpp
@@ -75,14 +96,14 @@ class Schedule(ABC):
     def in_flight_by_chunk(self, pp: int, vpp: int, micro_batches: int) -> tuple[Ints, Ints]:
         """Before each backward pass, how many passes of each of a stage's chunks await theirs.
 
-        The shape is (stages, backward passes, vpp). With it comes the chunk of each backward pass.
+        The shape is (stages, backward passes, vpp). With it comes each stage's chunk in each of them.
         """
         groups = np.array_split(np.arange(micro_batches), max(micro_batches // pp, 1))
         forward = np.concatenate([np.arange(vpp).repeat(len(group)) for group in groups])
         done = np.pad(np.eye(vpp, dtype=np.int64)[forward].cumsum(0), ((1, 0), (0, 0)))
         ahead = self.warm_up_passes(pp, vpp, micro_batches, np.arange(pp))[:, None] + 1
         started = done[np.minimum(ahead + np.arange(len(forward)), len(forward))]
-        return started - done[:-1, ::-1], vpp - 1 - forward
+        return started - done[:-1, ::-1], np.tile(vpp - 1 - forward, (pp, 1))
 
     def order(self, pp: int, vpp: int, micro_batches: int, stage: int) -> list[Pass]:
         """A stage's passes in the order in which it runs them."""

@@ -10,6 +10,19 @@ from raysearch.schedules.schedule import Pass, Schedule
 
 _MAX_PASSES = 4_000
 _ENDS_AT_ONCE = 4_000_000
+_BLOCK_OF = {"whole": 1, "inputs": 2, "weights": 3}
+"""Where `_seconds` has each part of a backward pass."""
+
+
+class ChunkTimes(NamedTuple):
+    """Each has shape (chunks in the model's order, layouts)."""
+
+    forward_s: Floats
+    backward_s: Floats
+    saved_s: Num = 0
+    """What its layers gain where they run in a pair."""
+    weights_s: Num = 0
+    """The part of the backward pass that can be delayed."""
 
 
 class TimedPass(NamedTuple):
@@ -27,25 +40,23 @@ class _Graph(NamedTuple):
     steps: list[tuple[int, tuple[Pass, ...]]]
     """Each with its stage."""
     times: Ints
-    """The index of each among the chunks' forward times, their backward times, and then `pairs`."""
+    """The index of each in `_seconds`."""
     pairs: Ints
     """The chunks whose forward and backward passes run together, shape (2, pairs)."""
     waves: list[tuple[slice, Ints]]
     """Steps that can be timed together, and those that each waits for, with a row for each cause."""
 
 
-def duration_s(
-    schedule: Schedule, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int, saved_s: Num = 0
-) -> Floats:
-    """Of the whole pipeline, for each layout. A chunk's layers gain `saved_s` where they run in a pair."""
+def duration_s(schedule: Schedule, times: ChunkTimes, pp: int, micro_batches: int) -> Floats:
+    """Of the whole pipeline, for each layout."""
 
     def played(count: int) -> Floats:
-        graph = _graph(schedule, pp, len(forward_s) // pp, count)
-        seconds = _seconds(graph, forward_s, backward_s, saved_s)
+        graph = _graph(schedule, pp, len(times.forward_s) // pp, count)
+        seconds = _seconds(graph, times)
         parts = np.array_split(seconds, 1 + seconds.shape[1] * len(graph.steps) // _ENDS_AT_ONCE, 1)
         return np.concatenate([_ends(graph, part).max(0) for part in parts])
 
-    affordable = int(np.clip(_MAX_PASSES // (2 * len(forward_s) * pp), 4, 8)) * pp
+    affordable = int(np.clip(_MAX_PASSES // (2 * len(times.forward_s) * pp), 4, 8)) * pp
     if micro_batches <= affordable + pp:
         return played(micro_batches)
     # The steady state repeats every pp micro-batches, so a long step is extrapolated from two short ones.
@@ -54,12 +65,10 @@ def duration_s(
     return short + (longer - short) * (micro_batches - few) / pp
 
 
-def timeline(
-    schedule: Schedule, forward_s: Floats, backward_s: Floats, pp: int, micro_batches: int, saved_s: Num = 0
-) -> list[TimedPass]:
+def timeline(schedule: Schedule, times: ChunkTimes, pp: int, micro_batches: int) -> list[TimedPass]:
     """Of one layout. The passes of a pair are shown one after the other."""
-    graph = _graph(schedule, pp, len(forward_s) // pp, micro_batches)
-    seconds, found = _seconds(graph, forward_s, backward_s, saved_s), []
+    graph = _graph(schedule, pp, len(times.forward_s) // pp, micro_batches)
+    seconds, found = _seconds(graph, times), []
     ends = _ends(graph, seconds)[1:, 0]
     starts = np.maximum(ends - seconds[graph.times, 0], 0)
     for (stage, passes), start_s, end_s in zip(graph.steps, starts.tolist(), ends.tolist(), strict=True):
@@ -68,11 +77,13 @@ def timeline(
     return found
 
 
-def _seconds(graph: _Graph, forward_s: Floats, backward_s: Floats, saved_s: Num) -> Floats:
+def _seconds(graph: _Graph, times: ChunkTimes) -> Floats:
     """What `graph.times` indexes. Of two chunks in a pair, the shorter decides how much is hidden."""
-    (first, second), saved_s = graph.pairs, np.broadcast_to(saved_s, forward_s.shape)
+    if graph.times.max() < 2 * len(times.forward_s):
+        return np.vstack(times[:2])
+    (first, second), (forward_s, backward_s, saved_s, weights_s) = graph.pairs, np.broadcast_arrays(*times)
     paired_s = forward_s[first] + backward_s[second] - np.minimum(saved_s[first], saved_s[second])
-    return np.vstack([forward_s, backward_s, paired_s])
+    return np.vstack([forward_s, backward_s, backward_s - weights_s, weights_s, paired_s])
 
 
 def _ends(graph: _Graph, seconds: Floats) -> Floats:
@@ -92,7 +103,7 @@ def _steps(order: list[Pass]) -> list[tuple[Pass, ...]]:
 
 @lru_cache(maxsize=256)
 def _graph(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> _Graph:
-    chunks, latest = pp * vpp, [0] * pp
+    chunks, latest, places = pp * vpp, [0] * pp, schedule.chunks_by_stage(pp, vpp).tolist()
     queues = [_steps(schedule.order(pp, vpp, micro_batches, stage))[::-1] for stage in range(pp)]
     numbers: dict[tuple[bool, int, int], int] = {}
     pairs: dict[tuple[int, ...], int] = {}
@@ -102,20 +113,21 @@ def _graph(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> _Graph:
         for stage, queue in enumerate(queues):
             if not queue:
                 continue
-            passes = [(each.forward, each.micro_batch, each.chunk * pp + stage) for each in queue[-1]]
+            passes = [(each.forward, each.micro_batch, places[each.chunk][stage]) for each in queue[-1]]
             inputs = [(forward, batch, chunk + (-1 if forward else 1)) for forward, batch, chunk in passes]
             sources = [numbers.get(each, first) if 0 <= each[2] < chunks else 0 for each in inputs]
             if max(sources) >= first:
                 continue
-            own = tuple(chunk for *_, chunk in passes)
+            own, part = tuple(chunk for *_, chunk in passes), queue[-1][0].part
             if len(own) > 1:
-                times.append(2 * chunks + pairs.setdefault(own, len(pairs)))
+                times.append(4 * chunks + pairs.setdefault(own, len(pairs)))
             else:
-                times.append(own[0] if passes[0][0] else chunks + own[0])
+                times.append(own[0] + chunks * (0 if passes[0][0] else _BLOCK_OF[part]))
             steps.append((stage, queue.pop()))
             awaited.append((latest[stage], sources[0], sources[-1])[: 2 + schedule.pairs])
             latest[stage] = len(steps)
-            numbers |= dict.fromkeys(passes, len(steps))
+            if part != "weights":
+                numbers |= dict.fromkeys(passes, len(steps))
         assert awaited, "every stage waits for another"
         waves.append((slice(first, len(steps) + 1), np.transpose(awaited)))
     return _Graph(steps, np.array(times), np.array(list(pairs), np.int64).reshape(-1, 2).T, waves)

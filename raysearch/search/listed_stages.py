@@ -144,6 +144,9 @@ def _lists_recompute(job: Job) -> bool:
 
 def _has_a_choice(job: Job, layout: Layout) -> bool:
     """The two ends say every split of up to three stages."""
+    if layout.setting("dualpipev"):
+        # A neighbourhood deals the chunks to the stages in turn.
+        return False
     may_stagger = layout.pp > 1 and layout.recompute == "full" and _lists_recompute(job)
     return layout.pp * layout.vpp > 3 or may_stagger
 

@@ -96,7 +96,7 @@ class Pruner:
         state_weight, *others, workspace_weight = self._estimator.memory.multipliers_
         usable = hardware.usable_bytes() * _ROUNDING / np.exp(MEMORY_SIGMAS * self._estimator.memory.noise_)
         usable -= workspace_weight * hardware.workspace_mib * 2**20
-        in_flight = schedule.in_flight(stages, vpp, rows.micro_batches, stage) / vpp
+        in_flight = schedule.least_depth(stages, vpp, rows.micro_batches, stage)
         if step_s < np.inf:
             pipeline_s = step_s * _ROUNDING / rows.correction
             stage_s = schedule.most_stage_s(
@@ -110,7 +110,7 @@ class Pruner:
             layer_input, saved, head_peak = min(others) * activations
             # In a pipeline that sub-models share, only its two outer ends have a place that is certain.
             has_entry = (stage == 0) & (stages > 1) & (n == len(self.kinds) - 1)
-            has_head = (stage == stages - 1) & (n == 0)
+            has_head = (stage == schedule.stage_of(stages * vpp - 1, stages)) & (n == 0)
             free = usable - has_entry * entry_state - has_head * (head_state + head_peak)
             layers = free / (state + in_flight * layer_input)
             if step_s < np.inf:

@@ -1,11 +1,12 @@
 """A block's parameters and tensors, added up."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from raysearch.job.layouts import Num
-from raysearch.workload.block import Block
+from raysearch.workload.block import Block, Module
 
 
 class Footprint(NamedTuple):
@@ -23,6 +24,8 @@ class Footprint(NamedTuple):
     host_bytes: Num = 0
     """What is saved on the host."""
     staging_bytes: Num = 0
+    delayed_bytes: Num = 0
+    """The linear layers' inputs and output gradients, which are held while their weight gradients wait."""
     placeholder_bytes: Num = 0
     weight_copies_bytes: Num = 0
     """What narrow copies of the weights add to them."""
@@ -40,6 +43,14 @@ class Footprint(NamedTuple):
             buffer_bytes=np.maximum(self.buffer_bytes, other.buffer_bytes),
             peak_bytes=np.maximum(self.peak_bytes, self.saved_bytes + other.peak_bytes),
         )
+
+
+def _delayed_bytes(module: Module) -> Num:
+    if module.kind not in ("parallel linear", "expert linear") or not module.operators:
+        return 0
+    product = module.operators[0]
+    *rows, width_in, width_out = product.shape
+    return 2 * math.prod(rows) * (width_in + width_out) * product.calls.weight_gradient
 
 
 def footprint(block: Block) -> Footprint:
@@ -73,6 +84,7 @@ def footprint(block: Block) -> Footprint:
         saved_bytes=saved,
         routed_bytes=routed,
         host_bytes=block.bytes("on host"),
+        delayed_bytes=sum(map(_delayed_bytes, block)),
         staging_bytes=block.bytes("staging"),
         placeholder_bytes=block.bytes("placeholder"),
         weight_copies_bytes=block.bytes("persistent"),

@@ -83,8 +83,8 @@ def test_bounds_follow_a_flags_value():
 
 
 def test_an_absent_flag_counts_in_a_whole_script():
-    ring = "--context-parallel-size 2 --use-cp-send-recv-overlap"
-    assert shown(ring) == ["no --use-fused-ring-attention-update"]
+    ring = "--context-parallel-size 2"
+    assert shown(ring) == ["no --use-cp-send-recv-overlap"]
     assert shown(ring, "megatron") == [] and ignored_flags(Arguments(ring.split())) == ()
 
 

@@ -10,6 +10,7 @@ from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.schedules import schedule_of, simulation
 from raysearch.schedules.schedule import Pass
+from raysearch.schedules.simulation import ChunkTimes
 from tests.models import LLAMA, workload
 
 
@@ -19,7 +20,7 @@ def schedule(vpp):
 
 def duration_s(forward_s, backward_s, pp, micro_batches):
     times = (np.reshape(each, (-1, 1)) for each in (forward_s, backward_s))
-    return simulation.duration_s(schedule(len(forward_s) // pp), *times, pp, micro_batches)[0]
+    return simulation.duration_s(schedule(len(forward_s) // pp), ChunkTimes(*times), pp, micro_batches)[0]
 
 
 def placement(size, stride, world_size):
@@ -67,7 +68,7 @@ def test_what_a_schedule_says_of_itself_holds_for_its_order(pp, vpp, micro_batch
     """The contract of every schedule. The search is exact only while these bounds are true."""
     own, micro_batches = schedule(vpp), micro_batches * (pp if vpp > 1 else 1)
     forward_s, backward_s = np.random.default_rng(seed).uniform(0.1, 3, (2, pp * vpp, 50))
-    step_s = simulation.duration_s(own, forward_s, backward_s, pp, micro_batches) * (1 + 1e-9)
+    step_s = simulation.duration_s(own, ChunkTimes(forward_s, backward_s), pp, micro_batches) * (1 + 1e-9)
     assert (own.least_duration_s(forward_s, backward_s, pp, micro_batches) <= step_s).all()
     stage_s = (forward_s + backward_s).reshape(vpp, pp, -1).sum(0)
     assert (

@@ -25,15 +25,6 @@ def _has_a_ring(args: Arguments) -> bool:
 
 UNMODELLED = (
     Unmodelled(
-        "DualPipeV",
-        "schedules-method dualpipev",
-        settings="dualpipev-dw-detach",
-        # The first rank holds the embedding and the loss, and one chunk more than under 1F1B.
-        state=(1, 1.15),
-        activations=(1, 1.25),
-        shrinks=("bubble", "pp communication"),
-    ),
-    Unmodelled(
         "Recompute in the bubble",
         "recompute-in-bubble recompute-in-advance",
         activations=(0.3, 1),
@@ -135,7 +126,7 @@ UNMODELLED = (
     ),
     Unmodelled(
         "A slower ring",
-        missing="use-cp-send-recv-overlap use-fused-ring-attention-update",
+        missing="use-cp-send-recv-overlap",
         framework="mindspeed",
         when=_has_a_ring,
         doubt=SLIGHT,

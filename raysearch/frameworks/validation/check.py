@@ -81,6 +81,8 @@ NO_PIPELINE = condition("pp=1", "pp", most=1)
 PIPELINE = condition("pp above 1", "pp", least=2)
 NOT_INTERLEAVED = condition("a pipeline that is not interleaved", "vpp", most=1)
 INTERLEAVED = condition("interleaving", "vpp", least=2)
+NO_DUALPIPEV = condition("a schedule other than dualpipev", "dualpipev", most=0)
+"""It has two chunks on a stage too, so it goes with INTERLEAVED where a check is only for interleaving."""
 NO_PLAIN_PIPELINE = condition("pp=1 or interleaving", "vpp", least=2, where=(PIPELINE,))
 NO_CP = condition("cp=1", "cp", most=1)
 RING, ULYSSES = condition("a ring", "ring", least=1), condition("Ulysses", "ulysses", least=1)

@@ -27,7 +27,8 @@ _SPEED_UPS = {
     "moe-layer-recompute": (c.NOT_FULL_RECOMPUTE,),
     "overlap-moe-expert-parallel-comm delay-wgrad-compute": (c.EP, c.NO_PLAIN_PIPELINE, c.NOT_FULL_RECOMPUTE),
 }
-_THREE_STAGES = condition("pp above 2 for interleaving", "pp", least=3, where=(c.INTERLEAVED,))
+_INTERLEAVED = (c.INTERLEAVED, c.NO_DUALPIPEV)
+_THREE_STAGES = condition("pp above 2 for interleaving", "pp", least=3, where=_INTERLEAVED)
 
 
 def query_groups(groups: int) -> Iterator[Check]:
@@ -68,7 +69,7 @@ def _of_the_batch(t: Training) -> Iterator[Check]:
         at_once = condition(f"micro-batch x dp {words}", "samples_at_once", divides=step)
         yield from needs(subject, at_once, refuses=refuses)
         words = f"micro-batch x dp x pp, when interleaved, {words}"
-        a_round = condition(words, "samples_in_a_round", divides=step, where=(c.INTERLEAVED,))
+        a_round = condition(words, "samples_in_a_round", divides=step, where=_INTERLEAVED)
         yield from needs(subject, a_round, refuses=refuses and not t.args.has(*GROUP_SIZE_FLAGS))
     evaluated = t.count("eval-global-batch-size")
     if size := t.count("eval-micro-batch-size"):
@@ -95,7 +96,7 @@ def _of_the_pipeline(t: Training) -> Iterator[Check]:
         counts = [batch // samples for batch in t.batch_sizes or (t.workload.global_batch_size,)]
         smallest = min((count % size or size) * (count >= size) for count in counts)
         words = f"every group of micro-batches to have pp or more, and one has {smallest}"
-        fills = condition(words, "pp", most=smallest, where=(c.INTERLEAVED,))
+        fills = condition(words, "pp", most=smallest, where=_INTERLEAVED)
         yield from of_table(args, {flag: (fills,)}, optional=True)
     if args.has("use-tp-pp-dp-mapping"):
         words = "etp x ep to equal tp x cp in a pipeline"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from raysearch.frameworks.validation import check as c
 from raysearch.frameworks.validation.check import Check, Training, condition, needs, of_table
+from raysearch.job import Layout
 from raysearch.job.limit import Limit
 
 _CP = condition("cp above 1", "cp", least=2)
@@ -32,10 +33,15 @@ def uses_dualpipev(t: Training) -> bool:
 
 
 def _of_dualpipev(t: Training) -> Iterator[Check]:
-    least, batch = 2 * t.layout.pp - 1, min(t.batch_sizes, default=t.workload.global_batch_size)
-    enough = condition(f"{least} micro-batches", "samples_at_once", most=batch // least)
-    two_chunks = condition("2 layers a stage", "pp", most=t.count("num-layers") // 2)
-    yield from needs("dualpipev", c.PIPELINE, c.NOT_INTERLEAVED, c.NO_CP, enough, two_chunks)
+    """Its dimension's rules see only the last batch of a ramp-up."""
+    first, last = min(t.batch_sizes), t.workload.global_batch_size
+    words, is_on = "2 x pp micro-batches in the first batch", condition("dualpipev", "dualpipev", least=1)
+    enough = condition(words, "rounds", least=-(-2 * last // first), where=(is_on,))
+    yield from needs("dualpipev", enough, refuses=False)
+
+
+def _pipeline_of(layout: Layout) -> dict[str, int]:
+    return {name: layout.setting(name) or 0 for name in ("pp", "vpp", "last_stage_layers")}
 
 
 def _of_switch(t: Training, flag: str, *conditions: Limit) -> Iterator[Check]:
@@ -47,15 +53,19 @@ def _of_switch(t: Training, flag: str, *conditions: Limit) -> Iterator[Check]:
 
 def _of_expert_overlap(t: Training) -> Iterator[Check]:
     args, is_sequential = t.args, t.args.get("moe-token-dispatcher-type") == "alltoall_seq"
-    forward_backward = [c.EP, c.NO_ETP]
-    if not uses_dualpipev(t):
-        forward_backward += [
-            c.NO_PLAIN_PIPELINE,
-            condition("2 x pp micro-batches", "rounds", least=2, where=(c.INTERLEAVED,)),
-        ]
-        if not args.has("pipeline-model-parallel-layout", "pipeline-num-transformer-layers"):
-            words = "its no-op layers in the last chunk"
-            forward_backward.append(condition(words, "first_chunk_shortfall", most=0))
+    interleaved = (c.INTERLEAVED, c.NO_DUALPIPEV)
+    enough = condition("2 x pp micro-batches", "rounds", least=2, where=interleaved)
+    forward_backward = [c.EP, c.NO_ETP, c.NO_PLAIN_PIPELINE, enough]
+    if args.has("no-overlap-p2p-communication"):
+        # Its interleaved schedule would skip every pair.
+        forward_backward.append(condition("overlapped sends to interleave", "vpp", most=1, where=interleaved))
+    # A script that lists its own chunks has no no-op layers, but those that are written for it would.
+    lists = args.has("pipeline-model-parallel-layout", "pipeline-num-transformer-layers")
+    own = tuple(condition(name, name, least=n, most=n) for name, n in _pipeline_of(t.layout).items())
+    for quantity in ("first_chunk_shortfall", "listed_recompute"):
+        words = "its no-op layers in the last chunk"
+        is_own = lists or (quantity == "listed_recompute" and bool(t.layout.recomputed_layers))
+        forward_backward.append(condition(words, quantity, most=0, where=interleaved, unless=own * is_own))
     yield from _of_switch(t, "moe-fb-overlap", *forward_backward)
     tp_is_free = not is_sequential or args.has("moe-tp-extend-ep")
     yield from _of_switch(t, "moe-alltoall-overlap-comm", c.EP, *(() if tp_is_free else (c.NO_TP,)))
@@ -108,7 +118,7 @@ def checks(t: Training) -> Iterator[Check]:
     if args.get("optimizer") != "dist_muon":
         yield from of_table(args, {"swap-optimizer swap-optimizer-times": (c.SHARDED,)}, optional=True)
     yield from _of_attention(t)
-    if uses_dualpipev(t):
+    if min(t.batch_sizes, default=0) > 0:
         yield from _of_dualpipev(t)
     if experts := t.workload.model.experts:
         yield from _of_experts(t, experts.count)

@@ -1,12 +1,11 @@
 """Activation recompute. Whole layers are recomputed by their place in a chunk, which `cost.stages` counts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule, in_both
 from raysearch.job.layouts import FULL, NO_RECOMPUTE, SELECTIVE, Num
-from raysearch.job.limit import Limit
 from raysearch.job.stages import layers_by_chunk
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
@@ -17,11 +16,6 @@ from raysearch.workload.mindspeed import COUNTED_TOGETHER
 
 def _by_block(args: Arguments) -> bool:
     return args.text("recompute-method") == "block" and args.has("recompute-num-layers")
-
-
-def chunks_in_one(args: Arguments) -> int:
-    """dualpipev is predicted with one chunk on each stage. It has two, and the flag counts in each."""
-    return 2 if args.get("schedules-method") == "dualpipev" else 1
 
 
 def _recomputes_only_mlps(layout: Layout) -> bool:
@@ -79,7 +73,7 @@ class Recompute(Feature):
         return {
             "recompute-granularity": "full",
             "recompute-method": "block" if layout.recompute_num_layers else "uniform",
-            "recompute-num-layers": -(-(layout.recompute_num_layers or 1) // chunks_in_one(given)),
+            "recompute-num-layers": layout.recompute_num_layers or 1,
         }
 
     def completed(self, workload: Workload, layout: Layout) -> str:
@@ -107,13 +101,9 @@ class RecomputedLayers(Feature):
         if layout.recompute != "full" or not _by_block(args):
             return None
         count = args.size("recompute-num-layers")
-        if args.has("enable-recompute-layers-per-pp-rank"):
+        if args.has("enable-recompute-layers-per-pp-rank") and not layout.setting("dualpipev"):
             return -(-count // layout.vpp)
-        return count * chunks_in_one(args)
+        return count
 
     def completed(self, workload: Workload, layout: Layout) -> int | None:
         return None if _recomputes_only_mlps(layout) else layout.recompute_num_layers
-
-    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
-        if (chunks := chunks_in_one(args)) > 1:
-            yield Limit(quantity=self.name, multiple_of=chunks, because="dualpipev recomputes in both chunks")
