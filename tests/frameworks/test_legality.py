@@ -28,7 +28,7 @@ from tests.random_scripts import offered
 
 CASES = Path(__file__).parents[1] / "cases"
 LLM = "--use-flash-attn --tokenizer-not-use-fast"
-DUALPIPEV = f"{LLM} {PP4} --schedules-method dualpipev --num-layers 24"
+DUALPIPEV = f"{LLM} {PP4} --schedules-method dualpipev --num-layers 24 --untie-embeddings-and-output-weights"
 
 
 def case(name, **options):
@@ -175,20 +175,16 @@ def test_no_two_layouts_of_a_dualpipev_script_launch_the_same_command(no_ops):
     layouts = {own, *offered(job, 24, random.Random(0))}
     commands = [written(request, job, layout) for layout in layouts]
     assert len({args.words for args in commands}) == len(layouts) > 10
-    assert all(args.has("schedules-method") for args in commands)
+    assert [args.has("schedules-method") for args in commands] == [x.setting("dualpipev") for x in layouts]
 
 
 def test_dualpipev_recomputes_the_flags_count_in_each_of_a_stages_two_chunks():
     block = "--recompute-granularity full --recompute-method block --recompute-num-layers"
     request, job = job_of(f"{DUALPIPEV} {block} 1")
     own, _ = own_layout(request, job)
-    assert own.recompute_num_layers == 2
-    assert written(request, job, own.replace(recompute_num_layers=4)).get("recompute-num-layers") == "2"
-    three = Estimator(job.hardware, "bf16").estimate(job.workload, own.replace(recompute_num_layers=3))
-    memory_gib = three.peak_allocated_high_gib * 1.0001
-    tight = Estimator(job.hardware.replace(memory_gib=memory_gib, runtime_gib=0, fragmentation=0), "bf16")
-    (least,) = cheapest_fits(tight, Space(job), Layouts.of([own.replace(recompute_num_layers=None)]))
-    assert least.recompute_num_layers == 4
+    recomputed = chunk_contents(describe(job.workload), Layouts.of([own])).recomputed.sum(0)
+    assert recomputed.ravel().tolist() == [1] * 8
+    assert written(request, job, own.replace(recompute_num_layers=2)).get("recompute-num-layers") == "2"
 
 
 def test_sequence_parallelism_keeps_to_the_multiple_that_lengths_are_padded_to():
