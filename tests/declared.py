@@ -6,7 +6,7 @@ from pathlib import Path
 from raysearch.frameworks.switches import flags_of
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job.layouts import Layouts
-from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
+from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS, KEPT_FEATURES
 from raysearch.workload.description import describe
 from raysearch.workload.optimizer import parameter_state, step_end
 from tests.models import DEEPSEEK, QWEN_VL, TINY, workload
@@ -19,7 +19,7 @@ def _row(each):
     flags = [each.spelling.get(framework) for framework in ("megatron", "mindspeed")]
     megatron, mindspeed = (f"`--{flag}`" if flag else "" for flag in flags)
     meaning = each.summary
-    if each.needs_fused_kernels:
+    if each.needs_fused_kernels and each.name not in CHOSEN_TO_FIT:
         meaning += " The built-in trainer lacks it."
     if getattr(each, "changes_training", False):
         meaning += " It changes the training."
@@ -62,8 +62,11 @@ def _unmodelled_row(each):
 def pages():
     """The text that each page should have."""
     texts = {}
+    listed = [each for name, each in DIMENSIONS.items() if name not in CHOSEN_TO_FIT]
+    savers = [each for name, each in DIMENSIONS.items() if name in CHOSEN_TO_FIT]
     for page, head, rows in (
-        ("usage.md", "| Dimension | Meaning | Megatron-LM | MindSpeed |\n", map(_row, DIMENSIONS.values())),
+        ("usage.md", "| Dimension | Meaning | Megatron-LM | MindSpeed |\n", map(_row, listed)),
+        ("usage.md", "| Saver | Meaning | Megatron-LM | MindSpeed |\n", map(_row, savers)),
         ("usage.md", "| Feature | Meaning | Megatron-LM | MindSpeed |\n", map(_row, KEPT_FEATURES)),
         ("architecture.md", "| Kind of module | Names |\n", _module_rows()),
         (
