@@ -115,11 +115,7 @@ class Precision(Feature):
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         kept = feature_settings(workload.stack.features)
-        if self.name not in kept:
-            return {}
-        # MindSpeed-LLM's default is the local layers.
-        layers: Flags = {"transformer-impl": framework == "mindspeed" and "transformer_engine"}
-        return layers | precision_flags(kept[self.name], kept.get("fp8_recipe"))
+        return precision_flags(kept[self.name], kept.get("fp8_recipe")) if self.name in kept else {}
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         workload, name = job.workload, recipe_name(job.workload)
