@@ -10,7 +10,6 @@ from raysearch.cost.terms import LOSS, TERMS
 from raysearch.cost.timing import Described, Timing
 from raysearch.job.layouts import Floats, Ints, Layouts
 from raysearch.job.submodels import submodels
-from raysearch.schedules.paired import PAIRINGS
 from raysearch.workload.description import Description, Sublayer
 from raysearch.workload.footprint import Footprint, footprint
 from raysearch.workload.layers.vocabulary import Loss
@@ -53,7 +52,7 @@ class LayerCosts:
     ) -> None:
         """With `least_over`, the tables hold the least that any of those values of those dimensions give."""
         self._timing, self._description, self._devices_per_node = timing, description, devices_per_node
-        rows, self.row = x.distinct(*description.dimensions, *PAIRINGS, "world_size")
+        rows, self.row = x.distinct(*description.dimensions, "world_size")
         self.layouts = x.take(rows)
         x = self.layouts.with_(devices=self.layouts.world_size)
         views = {submodel: submodel.layouts(x) for submodel in submodels(description.workload)}

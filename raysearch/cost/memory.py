@@ -170,7 +170,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + unspared + hidden)
     if any(map(x.may_have, PAIRINGS)):
         # The other pass of a pair is past its attention before this one has freed anything.
-        ahead = np.max([present[k] * (saved[k] - sizes.routed_bytes[k]) for k in body], 0)
+        ahead = np.max([present[k] * sizes.leading_bytes[k] for k in body], 0)
         remade = remade + has_pairs(x) * (c.micro_batches > 1) * (recomputed < layers) * ahead
     loss_waits: Num = 0
     if x.may_have("dualpipev"):

@@ -19,7 +19,7 @@ from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Mask, Num, columns_read
 from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import PIPELINE, schedule_of
-from raysearch.schedules.paired import PAIRINGS, has_pairs
+from raysearch.schedules.paired import has_pairs
 from raysearch.space.legal import Space
 from raysearch.workload.builder import Builder
 from raysearch.workload.description import describe
@@ -66,7 +66,7 @@ class Pruner:
 
         self._open = {name: values for name, values in space.details.items() if name != "micro_batch_size"}
         self._sizes = np.array(sorted(space.details["micro_batch_size"]))
-        rows, self._layers_of = configs.distinct(*description.dimensions, *PAIRINGS)
+        rows, self._layers_of = configs.distinct(*description.dimensions)
         self._cells = configs.take(rows).times(micro_batch_size=self._sizes)
         groups, savers = list(self._all_rows()), space.saver_sets.columns
         most, fewest = ({name: pick(c) for name, c in savers.items()} for pick in (max, min))

@@ -21,6 +21,8 @@ class Footprint(NamedTuple):
     saved_bytes: Num = 0
     routed_bytes: Num = 0
     """The part of saved_bytes that depends on the routing."""
+    leading_bytes: Num = 0
+    """The part of saved_bytes that comes before a layer's last sublayer."""
     host_bytes: Num = 0
     """What is saved on the host."""
     staging_bytes: Num = 0
@@ -39,6 +41,7 @@ class Footprint(NamedTuple):
     def then(self, other: "Footprint") -> "Footprint":
         """Of this block followed by another."""
         return Footprint._make(map(np.add, self, other))._replace(
+            leading_bytes=self.saved_bytes,
             largest_parameter=np.maximum(self.largest_parameter, other.largest_parameter),
             buffer_bytes=np.maximum(self.buffer_bytes, other.buffer_bytes),
             peak_bytes=np.maximum(self.peak_bytes, self.saved_bytes + other.peak_bytes),

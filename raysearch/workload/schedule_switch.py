@@ -7,9 +7,12 @@ from typing import ClassVar
 from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Rule
+from raysearch.job.layouts import Num
 from raysearch.job.limit import Limit
 from raysearch.workload import mindspeed
+from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
+from raysearch.workload.spans import add_to_temporaries, between
 
 OTHER_EXPERTS = (
     rf"{mindspeed.OTHER_LAYERS}|moe-expert-capacity-factor .*|swiglu-limit .*|shared-expert-gate|fp16"
@@ -45,6 +48,18 @@ def needs_interleaving_in_a_pipeline(name: str) -> Rule:
         lambda w, x: f"{name} needs pp=1, or several chunks on a stage",
         harmless=True,
     )
+
+
+def hold_a_pairs_buffers(b: Builder, where: Num, delayed: bool) -> None:
+    """During the experts' backward pass, the other pass's tokens are on their way, and are held at both ends.
+
+    Delayed weight gradients also hold the gradients of both products' outputs.
+    """
+    first, second = b.block.named("experts' fc1", "experts' fc2")
+    tokens = first.inputs[0].elements
+    gradients = tokens + second.inputs[0].elements * (2 if b.model.gated else 1)
+    for module in between(b.block, first.name, "combine"):
+        add_to_temporaries(module, (2 * tokens + gradients * delayed * b.trained) * where)
 
 
 class ScheduleSwitch(Feature):

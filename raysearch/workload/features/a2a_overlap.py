@@ -1,8 +1,10 @@
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Rule
-from raysearch.job.layouts import FULL
+from raysearch.job.layouts import FULL, Num
+from raysearch.workload.builder import Builder
 from raysearch.workload.schedule_switch import (
     ScheduleSwitch,
+    hold_a_pairs_buffers,
     needs_expert_parallelism,
     needs_interleaving_in_a_pipeline,
 )
@@ -19,6 +21,7 @@ class A2aOverlap(ScheduleSwitch):
     spelling = {"megatron": "overlap-moe-expert-parallel-comm"}
     companions = also_reads = ("ep-overlap-early-attn-memory-release", "high-priority-a2a-comm-stream")
     in_parallel_config = True
+    acts_on = ("dispatch",)
     refused_beside = r"moe-shared-expert-overlap|overlap-dispatch-backward-with-experts-wgrad"
     excludes = ("recompute_moe",)
     rules = (
@@ -30,6 +33,9 @@ class A2aOverlap(ScheduleSwitch):
             harmless=True,
         ),
     )
+
+    def transform(self, b: Builder, setting: Num) -> None:
+        hold_a_pairs_buffers(b, setting, delayed="delay_wgrad_compute" in b.kept)
 
     def lacks(self, args: Arguments) -> str | None:
         if args.get("moe-token-dispatcher-type") not in ("alltoall", "flex"):

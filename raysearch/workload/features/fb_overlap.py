@@ -5,14 +5,16 @@ import numpy as np
 from raysearch.job import Job
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Rule
-from raysearch.job.layouts import Layouts
+from raysearch.job.layouts import Layouts, Num
 from raysearch.job.limit import Limit
 from raysearch.job.stages import chunk_sizes, splits
+from raysearch.workload.builder import Builder
 from raysearch.workload.mindspeed import at_least
 from raysearch.workload.schedule_switch import (
     OTHER_EXPERTS,
     ScheduleSwitch,
     first_matching,
+    hold_a_pairs_buffers,
     is_recent_mindspeed,
     needs_expert_parallelism,
     needs_interleaving_in_a_pipeline,
@@ -35,6 +37,7 @@ class MoeFbOverlap(ScheduleSwitch):
     name = "moe_fb_overlap"
     spelling = {"mindspeed": _FLAG}
     in_parallel_config = True
+    acts_on = ("dispatch",)
     refused_beside = (
         r"overlap-grad-reduce|moe-tp-extend-ep|moe-hierarchical-alltoallv|moe-alltoall-mc2|use-nanopipe"
         r"|automated-pipeline|recompute-in-bubble|use-legacy-models|use-multiparameter-pipeline-model-parallel"
@@ -52,6 +55,9 @@ class MoeFbOverlap(ScheduleSwitch):
             lambda w, x: "beside moe_fb_overlap, moe_zero_memory is modelled only at level0",
         ),
     )
+
+    def transform(self, b: Builder, setting: Num) -> None:
+        hold_a_pairs_buffers(b, setting, delayed=True)
 
     def may_be_added(self, job: Job, args: Arguments) -> bool:
         model = job.workload.model
