@@ -9,7 +9,6 @@ from raysearch.frameworks.stage_flags import list_limits, spells_any_interleavin
 from raysearch.frameworks.validation import checks, proven
 from raysearch.frameworks.validation.check import NOT_INTERLEAVED, PIPELINE, SP, ULYSSES, Training, condition
 from raysearch.frameworks.validation.megatron import uses_cuda_graphs
-from raysearch.frameworks.validation.mindspeed import uses_dualpipev
 from raysearch.frameworks.versions import Version, unknown_version
 from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
@@ -53,9 +52,6 @@ def _of_flags(t: Training, launch: Launch) -> Iterator[Limit]:
     for flag in filter(args.has, _PINS):
         if t.workload.model.experts or not flag.startswith("moe-"):
             yield from _pinned(own, f"--{flag}", *_PINS[flag])
-    if uses_dualpipev(t):
-        # It splits the layers in its own way, so any other split would be this one under another name.
-        yield from _pinned(own, "dualpipev", *_PIPELINE)
     if args.has("use-megatron-fsdp") or "muon" in (args.get("optimizer") or ""):
         # ZeRO-1's flag means something else to these, or nothing.
         yield from _pinned(own, "this optimizer", "zero_stage")
@@ -121,7 +117,7 @@ def _of_stage_flags(t: Training, has_script: bool) -> Iterator[Limit]:
     """What the flags that are written for a split can say. The script's own split keeps the script's."""
     args, model, own = t.args, t.workload.model, tuple[Limit, ...]()
     if has_script and not (t.layout.language_layers or why_stages_refused(args, t.version)):
-        moves_no_ops = recomputes_wasted(args, t.layout.pp, 1) and not uses_dualpipev(t)
+        moves_no_ops = recomputes_wasted(args, t.layout.pp, 1)
         own = () if moves_no_ops else tuple(_pinned(t.layout, "the script", *_PIPELINE))
     if not spells_any_interleaving(t.version, model):
         release = 14 if model.mtp_layers else 13

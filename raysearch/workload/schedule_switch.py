@@ -18,6 +18,7 @@ OTHER_EXPERTS = (
     rf"{mindspeed.OTHER_LAYERS}|moe-expert-capacity-factor .*|swiglu-limit .*|shared-expert-gate|fp16"
     r"|num-zero-experts .*|enable-expert-placement|use-pipe-experts|ampipe-degree .*|moe-bmm-mc2"
     r"|moe-hierarchical-alltoallv|geglu|gelu-tanh|stage .*|use-(custom|megatron)-fsdp|use-torch-fsdp2"
+    r"|moe-shared-expert-overlap"
 )
 """Flags that the layers of experts in MindSpeed's overlaps are not made for."""
 

@@ -28,10 +28,6 @@ _BESIDE_OVERLAP = (
 )
 
 
-def uses_dualpipev(t: Training) -> bool:
-    return t.args.get("schedules-method") == "dualpipev"
-
-
 def _of_dualpipev(t: Training) -> Iterator[Check]:
     """Its dimension's rules see only the last batch of a ramp-up."""
     first, last = min(t.batch_sizes), t.workload.global_batch_size
