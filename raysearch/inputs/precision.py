@@ -1,21 +1,19 @@
 """`--precision` beside a script or a log, whose flags it changes."""
 
 from raysearch.frameworks.options import dtype_of
-from raysearch.job import Framework, Layout
+from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
 from raysearch.workload.features.precision import PRECISION_FLAGS, Precision, gather_flags, precision_flags
 
 
-def in_precision(
-    launch: Launch, precision: str, framework: Framework | None
-) -> tuple[Launch, tuple[str, ...]]:
+def in_precision(launch: Launch, precision: str) -> tuple[Launch, tuple[str, ...]]:
     """The launch with that precision's flags, and a note if they are not its own."""
     args = Arguments(launch.args, launch.unknowns)
     if (own := Precision().read(args, Layout())) == precision:
         return launch, ()
     flags = precision_flags(precision, "tensorwise" if args.has("first-last-layers-bf16") else None)
-    if args.get("transformer-impl", "local" if framework == "mindspeed" else "") == "local":
+    if args.get("transformer-impl") == "local":
         flags["transformer-impl"] = "transformer_engine"
     if own and args.has("fp8-param-gather", "fp4-param-gather"):
         flags |= gather_flags(precision)

@@ -189,7 +189,7 @@ def read_request(
     )
     measured = _with_logs_read(request.measured, logs, beside)
     if request.precision and request.launch:
-        launch, changed = in_precision(request.launch, request.precision, request.framework)
+        launch, changed = in_precision(request.launch, request.precision)
         request, notes = request.model_copy(update={"launch": launch}), changed + notes
     return request.model_copy(update={"model": model, "measured": measured}), notes + remarks
 
