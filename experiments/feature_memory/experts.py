@@ -13,11 +13,13 @@ _ALL_TO_ALL = f"{_QWEN} --moe-token-dispatcher-type alltoall"
 
 MODELS = {
     "alltoall_seq": (_QWEN, [_TP]),
-    "tp-extend-ep": (f"{_QWEN} --moe-tp-extend-ep", [_TP, _TP | {"tp": 4, "ep": 2, "recompute": "full"}]),
-    "alltoall": (_ALL_TO_ALL, [_TP, _TP | {"ep": 8, "etp": 1}]),
+    "tp-extend-ep": (f"{_QWEN} --moe-tp-extend-ep", [_TP]),
+    "alltoall": (_ALL_TO_ALL, [_TP]),
+    # The null CANN gathers only small routing maps, and without one no token would reach an expert.
     "allgather": (
-        f"{_QWEN} --moe-token-dispatcher-type allgather --fix-router",
-        [_EP, _TP, _EP | {"recompute": "full"}],
+        f"{_QWEN} --moe-token-dispatcher-type allgather --num-experts 8 --moe-router-topk 4 --num-layers 2 "
+        "--hidden-size 4096 --seq-length 2048",
+        [_EP | {"micro_batch_size": 1}, _TP],
     ),
     "padded": (f"{_ALL_TO_ALL} --moe-expert-capacity-factor 1.5 --moe-pad-expert-input-to-capacity", [_EP]),
 }
