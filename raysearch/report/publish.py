@@ -72,7 +72,7 @@ def write_again(journal: Journal) -> None:
     runs = [m for m in own if m.proposal and m.proposal.workload == result.job.workload]
     baseline = result.baseline.candidate.layout if result.baseline else None
     evidence = without_diverging([*learned, *own], runs, baseline)
-    estimator = Estimator(result.job.hardware, result.job.workload.dtype, evidence)
+    estimator = Estimator(result.job.hardware, result.job.workload.precision, evidence)
     _write_page(result, estimator, journal)
 
 

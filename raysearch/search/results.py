@@ -79,7 +79,7 @@ def _candidates(
     estimator: Estimator, job: Job, standings: Sequence[Standing], work_dir: Path | None
 ) -> list[Candidate]:
     workload, best = job.workload, standings[0]
-    ideal_s = model_flops(workload) / (job.devices * estimator.timing.peak_flops(workload.dtype))
+    ideal_s = model_flops(workload) / (job.devices * estimator.timing.peak_flops(workload.precision))
 
     def ties(standing: Standing) -> bool:
         if standing is best or not (standing.step_time_s and best.step_time_s):
@@ -179,6 +179,17 @@ def _overruled(estimator: Estimator, job: Job, tried: set[Layout]) -> Iterator[s
             )
 
 
+def _of_precision(estimator: Estimator, job: Job) -> tuple[str, ...]:
+    if not job.workload.is_narrow:
+        return ()
+    precision = job.workload.precision
+    tflops = estimator.timing.peak_flops(precision) / 1e12
+    notes = [f"MFU is of the {precision} peak, {tflops:,.0f} TFLOP/s, though attention and the logits are wider"]
+    if "operators" in estimator.probed and "narrow products" not in estimator.probed:
+        notes.append(f"no product was probed in {precision}, so its gain over 16 bits is the preset's")
+    return tuple(notes)
+
+
 def basis(estimator: Estimator) -> Basis:
     def source(cause: str) -> Source:
         return "measured" if cause in estimator.probed else "preset"
@@ -238,7 +249,7 @@ def as_result(
         ),
         basis=basis(estimator),
         baseline=own and _baseline(gains, shown, own, crashed, work_dir),
-        notes=confirmed.notes + tuple(islice(_overruled(estimator, job, tried), _MOST_NOTES)),
+        notes=_of_precision(estimator, job) + confirmed.notes + tuple(islice(_overruled(estimator, job, tried), _MOST_NOTES)),
         not_modelled=[flag for each in stack.ignored for flag in each.flags] or stack.unmodelled,
         work_dir=str(work_dir) if work_dir else None,
     )
