@@ -27,7 +27,7 @@ from raysearch.job.layout import feature_settings
 from raysearch.job.value import reason_of
 from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
 from raysearch.text_files import nearest
-from raysearch.workload.features import FEATURES
+from raysearch.workload.features import FEATURES, activation_offload, lora, recompute_modules
 
 _SIZES = " ".join(
     MODELLED[topic] for topic in ("the model", "latent attention", "the vocabulary", "the batch")
@@ -35,6 +35,11 @@ _SIZES = " ".join(
 _SAID_OTHERWISE = frozenset((*_SIZES.split(), "num-experts", "bf16", "fp16", *STAGE_FLAGS))
 _WORDS_ONLY = ("fsdp", "hsdp", "mixed-precision")
 """They are read as flags, and neither framework has them."""
+_MODULES = {
+    "lora-target-modules": lora.TARGETS,
+    "offload-modules": activation_offload.MODULES,
+    "recompute-modules": ("core_attn", *recompute_modules.MODULE_SAVERS.values()),
+}
 _KEPT = frozenset(each.name for each in KEPT_FEATURES)
 # Some dimensions read as off unless there are ranks to share the work.
 _ANY_PARALLEL_LAYOUT = Layout(tp=2, cp=2, pp=2, dp=2)
@@ -68,7 +73,7 @@ def read_features(
     """The workload with these words. Raises InputError for one that cannot hold of the job."""
     try:
         for word in words:
-            _check(word, framework)
+            _check(word, framework, launch is not None)
         if launch:
             script = with_release_defaults(launch, framework)
             words = tuple(word for word in words if _adds_to(script, word, framework, workload))
@@ -98,7 +103,7 @@ def _hint(name: str) -> str:
     return hint if hint.startswith("Did") else usual
 
 
-def _check(word: str, framework: Framework) -> None:
+def _check(word: str, framework: Framework, is_beside_a_script: bool) -> None:
     flags, name = as_flags([word], framework), word.partition("=")[0]
     if name in _SAID_OTHERWISE and name != "position-embedding-type":
         raise InputError(
@@ -109,6 +114,13 @@ def _check(word: str, framework: Framework) -> None:
     is_lacking = dimension and dimension.spelling and framework not in dimension.spelling
     if is_lacking or not all(newest.accepts(flag) or is_only_read(flag, framework) for flag in flags):
         raise InputError(f"{framework} has no {word}. Leave it out, or pass another --framework")
+    if framework == "mindspeed" and flags.has("use-precision-aware-optimizer") and not is_beside_a_script:
+        raise InputError(
+            f"{word} needs Transformer Engine's Adam. MindSpeed has o2-optimizer and quant-states"
+        )
+    for flag, known in _MODULES.items():
+        if wrong := [each for each in flags.values(flag) if each not in known and not is_beside_a_script]:
+            raise InputError(f"{flag} has no {wrong[0][:60]!r}. Its modules are {', '.join(known)}")
 
 
 def _adds_to(script: Arguments, word: str, framework: Framework, workload: Workload) -> bool:

@@ -43,6 +43,17 @@ def feature_words(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(name if value == 1 else f"{name}={value}" for name, value in names.items())
 
 
+def _with_counts(words: tuple[str, ...]) -> list[str]:
+    """A saver's count of layers follows it after a colon, as in `recompute-norm:4`."""
+    settings, shown = feature_settings(words), []
+    for word, name in zip(words, settings, strict=True):
+        if count := settings.get(f"{name}_num_layers"):
+            shown.append(f"{word}:{count}")
+        elif not (name.endswith("_num_layers") and name.removesuffix("_num_layers") in settings):
+            shown.append(word)
+    return shown
+
+
 def _split_text(value: object) -> object:
     return re.split(r"\s*[+,]\s*", value) if isinstance(value, str) else value
 
@@ -161,7 +172,7 @@ class Layout(Value):
             "tp-overlap": self.tp_overlap,
             "fused-permute": self.fused_permute,
         }
-        words += [*(word for word, on in switches.items() if on and word), *self.features]
+        words += [*(word for word, on in switches.items() if on and word), *_with_counts(self.features)]
         if self.first_stage_layers:
             words.append(f"ends={self.first_stage_layers},{self.last_stage_layers}")
         if self.recompute != "none":

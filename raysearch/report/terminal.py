@@ -90,6 +90,9 @@ def _comparison(pair: Sequence[Explained]) -> Table:
         parts = [(name, left[name], right[name]) for name in left if left[name] + right[name] > 1e-6]
         for name, a, b in [*parts, ("total", sum(left.values()), sum(right.values()))]:
             rows.append([f"{name}, {unit}", f"{a:.3f}", f"{b:.3f}", f"{b - a:+.3f}"])
+    a, b = (each.predicted.host_memory_gib or 0 for each in pair)
+    if a or b:
+        rows.append(["on a node's host, GiB", f"{a:.3f}", f"{b:.3f}", f"{b - a:+.3f}"])
     rows.append(["verdict, GiB", *(fit(each.predicted) for each in pair), ""])
     return table(["", str(first.layout), str(second.layout), "change"], rows)
 

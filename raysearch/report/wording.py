@@ -84,6 +84,16 @@ def _doubt_sentence(result: Result) -> str:
     )
 
 
+def _host_sentence(result: Result) -> str:
+    """For a winner that swaps. Nothing has measured what the host can spare."""
+    if not (host_gib := result.candidates[0].predicted.host_memory_gib):
+        return ""
+    return (
+        f" It swaps {figure(host_gib)} GiB to the fullest node's host, which is taken to have "
+        f"{figure(result.job.hardware.host_memory_gib)} (host_memory_gib in a --hardware file)."
+    )
+
+
 def job_sentence(result: Result) -> str:
     job, workload, hardware = result.job, result.job.workload, result.job.hardware
     space = result.space
@@ -122,7 +132,7 @@ def verdict(result: Result) -> str:
         how = "predicted" if run else "predicted, not run"
     title = "Fastest that trained" if unopposed else "Best"
     text = f"{title}: {best.layout}, {figure(best.expected_step_time_s)} s a step ({how})."
-    text += _doubt_sentence(result)
+    text += _doubt_sentence(result) + _host_sentence(result)
     if best.agreement and best.agreement.verdict == "agrees":
         text += f" In loss and gradient norm, {best.agreement.reason}."
     if ties := sum(other.ties_with_best for other in others):

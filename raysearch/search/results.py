@@ -20,6 +20,7 @@ from raysearch.search.capacity import fitting, nothing_fits
 from raysearch.search.confirm import Confirmed
 from raysearch.search.gain import Gains
 from raysearch.search.ranking import Ranking, Standing
+from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.fix import allowed_by_fix
 from raysearch.space.legal import Space
 from raysearch.workload.description import model_flops
@@ -120,10 +121,22 @@ def _margin(estimator: Estimator, job: Job, *pair: Standing) -> float:
 
 def _winner(gains: Gains, own: Standing | None, listed: Sequence[Standing]) -> Standing:
     """The first that surely beats the user's layout. If none does, they keep theirs."""
-    if not (own and own.step_time_s and allowed_by_fix(gains.job, own.layout)) or listed[0].run:
+    if not (own and own.step_time_s and allowed_by_fix(gains.job, own.layout)):
         return listed[0]
+
+    def only_changes_savers(other: Standing) -> bool:
+        savers = {name: own.layout.setting(name) for name in CHOSEN_TO_FIT}
+        return other.layout.with_settings(savers) == own.layout
+
+    def is_trivial(other: Standing) -> bool:
+        """Savers that are known to train are not worth changing for this, unless they may not fit."""
+        fits = own.ran_whole or own.predicted.fits
+        return fits and only_changes_savers(other) and gains.of(other, own).claimed < _WORTH_SAYING
+
+    if listed[0].run:
+        return own if own.run and is_trivial(listed[0]) else listed[0]
     faster = takewhile(lambda each: each is not own, listed[:_MOST_TRIED_FOR_A_GAIN])
-    return next((each for each in faster if gains.of(each, own).claimed > 1), own)
+    return next((each for each in faster if gains.of(each, own).claimed > 1 and not is_trivial(each)), own)
 
 
 def _baseline(

@@ -47,6 +47,7 @@ def _settings(text: str) -> list[tuple[str, str]]:
     text = re.sub(r"\bends=(\d+),(\d+)", r"first_stage_layers=\1 last_stage_layers=\2", text)
     text = re.sub(r"\brecompute=full:(?=\d+\+)", f"recompute=full {_RECOMPUTED}=", text)
     text = re.sub(r"\brecompute=full:", "recompute=full recompute_num_layers=", text)
+    text = re.sub(r"(?<!\S)([a-z][\w-]*)(=\d+)?:(?=\d)", r"\1\2 \1_num_layers=", text)
     return [_setting(word) for word in re.split(r"\s+|,(?=[\w-]+=)", text.strip())]
 
 

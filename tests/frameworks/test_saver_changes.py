@@ -6,6 +6,8 @@ import pytest
 
 from raysearch import api
 from raysearch.errors import InputError
+from raysearch.job import Layout
+from raysearch.space.fix import read_layout
 from tests import mindspeed
 from tests.ascend_jobs import DENSE
 
@@ -56,3 +58,49 @@ def test_an_offloaded_optimizer_is_printed_with_the_flags_that_it_needs():
     result = api.plan(JOB, hardware="h100", features="optimizer-cpu-offload", fix=PLAIN, top=1)
     needed = {"--optimizer-cpu-offload", "--use-precision-aware-optimizer", "--use-distributed-optimizer"}
     assert needed <= set(result.candidates[0].args)
+
+
+def test_savers_that_train_stay_where_dropping_them_gains_next_to_nothing(tmp_path):
+    result = planned(tmp_path, "--recompute-norm")
+    assert result.candidates[0].layout.features == ("recompute-norm",) and not result.script.removed
+    assert result.baseline.is_best
+
+
+def test_the_hosts_memory_is_shown_in_the_terminal_and_on_the_page(cli, tmp_path):
+    (tmp_path / "train.sh").write_text(mindspeed.script(DENSE))
+    fix = ("--fix", "tp=2 mbs=1 sp swap-optimizer", "--work-dir", tmp_path / "out")
+    _, out, _ = cli("plan", tmp_path / "train.sh", "--hardware", "ascend-910b", *fix)
+    # 12 bytes for each of 3.48 billion parameters.
+    assert "It swaps 38.9 GiB" in out and "on a node's host, GiB" in out
+    assert "It swaps 38.9 GiB" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        ("recompute-norm recompute-norm-num-layers", "recompute-norm:1"),
+        (
+            "moe-zero-memory=2 moe-zero-memory-num-layers=3 swap-optimizer",
+            "moe-zero-memory=2:3 swap-optimizer",
+        ),
+        ("recompute-norm-num-layers=2", "recompute-norm-num-layers=2"),
+    ],
+)
+def test_a_savers_count_is_printed_after_it_and_reads_back(words, shown):
+    layout = Layout(features=words.split(), recompute="full", recompute_num_layers=2)
+    assert str(layout) == f"mbs=1 {shown} recompute=full:2"
+    assert read_layout(str(layout)) == read_layout(f"mbs=1 {words} recompute=full:2") == layout
+
+
+@pytest.mark.parametrize(
+    ("hardware", "word", "error"),
+    [
+        ("ascend-910b", "bf16-moments", "needs Transformer Engine's Adam"),
+        ("ascend-910b", "lora-target-modules=q_proj", "has no 'q_proj'. Its modules are linear_qkv"),
+        ("h100", "recompute-modules=mlp,attention", "has no 'attention'"),
+        ("h100", "activation-offload=attention", "has no 'attention'"),
+    ],
+)
+def test_a_word_that_would_do_nothing_is_refused(hardware, word, error):
+    with pytest.raises(InputError, match=error):
+        api.plan(JOB, hardware=hardware, features=word)
