@@ -96,13 +96,13 @@ def _host_sentence(result: Result) -> str:
 
 def job_sentence(result: Result) -> str:
     job, workload, hardware = result.job, result.job.workload, result.job.hardware
-    space = result.space
+    space, narrow = result.space, f" with {workload.precision} products" if workload.is_narrow else ""
     fitting = (
         f"about {float(f'{space.fitting:.2g}'):,.0f}" if space.fitting_is_estimate else f"{space.fitting:,}"
     )
     return (
         f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
-        f"{workload.dtype}, sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
+        f"{workload.dtype}{narrow}, sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
         f"{space.legal:,} legal layouts, {fitting} fit"
     )
 

@@ -105,7 +105,9 @@ def fit_predictors(
     space: Space, evidence: Sequence[Measurement], program: str | None, baseline: Layout | None
 ) -> Guide:
     job = space.job
-    return Guide(Estimator(job.hardware, job.workload.precision, evidence), space, evidence, baseline, program)
+    return Guide(
+        Estimator(job.hardware, job.workload.precision, evidence), space, evidence, baseline, program
+    )
 
 
 def _recomputes_needlessly(layout: Layout, workable: set[Layout]) -> bool:

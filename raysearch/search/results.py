@@ -197,7 +197,9 @@ def _of_precision(estimator: Estimator, job: Job) -> tuple[str, ...]:
         return ()
     precision = job.workload.precision
     tflops = estimator.timing.peak_flops(precision) / 1e12
-    notes = [f"MFU is of the {precision} peak, {tflops:,.0f} TFLOP/s, though attention and the logits are wider"]
+    notes = [
+        f"MFU is of the {precision} peak, {tflops:,.0f} TFLOP/s, though attention and the logits are wider"
+    ]
     if "operators" in estimator.probed and "narrow products" not in estimator.probed:
         notes.append(f"no product was probed in {precision}, so its gain over 16 bits is the preset's")
     return tuple(notes)
@@ -262,7 +264,9 @@ def as_result(
         ),
         basis=basis(estimator),
         baseline=own and _baseline(gains, shown, own, crashed, work_dir),
-        notes=_of_precision(estimator, job) + confirmed.notes + tuple(islice(_overruled(estimator, job, tried), _MOST_NOTES)),
+        notes=_of_precision(estimator, job)
+        + confirmed.notes
+        + tuple(islice(_overruled(estimator, job, tried), _MOST_NOTES)),
         not_modelled=[flag for each in stack.ignored for flag in each.flags] or stack.unmodelled,
         work_dir=str(work_dir) if work_dir else None,
     )
