@@ -96,7 +96,7 @@ def _saver_notes(job: Job, own: Layout, layout: Layout) -> Iterator[str]:
     free = [each.name for each in SAVERS if each.name not in job.fix]
     added = [name for name in free if layout.setting(name) and not own.setting(name)]
     dropped = [name for name in free if own.setting(name) and not layout.setting(name)]
-    for names, what in ((added, "fits by savers that you lack"), (dropped, "does without savers of yours")):
+    for names, what in ((added, "adds memory savers"), (dropped, "drops memory savers of yours")):
         if names:
             fixes = " ".join(f"--fix {name}={own.setting(name)}" for name in names)
             yield f"the new layout {what}. To have them as in your script, pass {fixes}"
