@@ -14,7 +14,7 @@ from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
 from raysearch.journal.result import Candidate, Result, Script
-from raysearch.workload.features import SAVERS
+from raysearch.workload.features import LAYER_COUNTS, SAVERS
 
 _SITECUSTOMIZE = f"""import os
 
@@ -96,6 +96,7 @@ def _saver_notes(job: Job, own: Layout, layout: Layout) -> Iterator[str]:
     free = [each.name for each in SAVERS if each.name not in job.fix]
     added = [name for name in free if layout.setting(name) and not own.setting(name)]
     dropped = [name for name in free if own.setting(name) and not layout.setting(name)]
+    dropped += [each.name for each in LAYER_COUNTS if each.is_tried and each.of in dropped]
     for names, what in ((added, "adds memory savers"), (dropped, "drops memory savers of yours")):
         if names:
             fixes = " ".join(f"--fix {name}={own.setting(name)}" for name in names)

@@ -81,8 +81,10 @@ class SwapAttention(Saver):
         refused = r"schedules-method .*|moe-fb-overlap|enable-high-availability"
         # It expects each backward pass in the usual schedule's order, and after its own forward pass.
         other_passes = r"microbatch-group-size-.*|stage (?!sft$).*|mla-zero-memory|recompute-mla-up-proj"
+        # Both free the storage of tensors that a backward pass will need, and neither knows of the other.
+        fsdp = r"use-(custom|megatron)-fsdp|use-torch-fsdp2"
         yield from mindspeed.not_added_beside(
-            self, args, mindspeed.OTHER_LAYERS, refused, other_passes, "swap-modules .*"
+            self, args, mindspeed.OTHER_LAYERS, refused, other_passes, fsdp, "swap-modules .*"
         )
         if not job.workload.stack.flash_attention:
             yield from mindspeed.not_added(self, args, "attention without --use-flash-attn")

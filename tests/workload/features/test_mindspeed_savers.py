@@ -124,6 +124,7 @@ def test_any_legal_savers_read_back_from_flags_that_mindspeed_takes(tmp_path, fl
         ("--optimizer-selection fused_ema_adamw", OF_STATE),
         ("--disable-gloo-group", {"swap_optimizer"}),
         ("--enable-high-availability", {*OF_STATE, "swap_attention"}),
+        ("--use-custom-fsdp --use-distributed-optimizer", {*OF_STATE, "swap_attention"}),
         ("--lora-target-modules linear_qkv", OF_STATE | OF_LAYERS),
         ("--spec mindspeed_llm.tasks.models.spec.gemma2_spec layer_spec", OF_LAYERS),
         ("--spec mindspeed_llm.tasks.models.spec.qwen3_spec layer_spec", set()),
