@@ -4,6 +4,7 @@
 
 The fit is one robust Gauss-Newton step from the presets, on the logarithms of the constants. It is held near
 values that do not come from these runs. Where it moves the constants, put them in the presets and run again.
+`launch_us` is not fitted: a step's time bends where the host takes over, so its slope does not reach far.
 """
 
 import re
@@ -31,7 +32,6 @@ PRIORS = {
     "link_efficiency": (0.7, 0.1),  # the Qwen3 profile's transfers
     "indexed_efficiency": (0.3, 1),
     "overlap_cost": (0.3, 0.5),
-    "launch_us": (45, 0.5),
     "collective_us": (50, 0.7),
     "micro_batch_us": (2000, 1),
 }
