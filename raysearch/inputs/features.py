@@ -27,7 +27,7 @@ from raysearch.job.layout import feature_settings
 from raysearch.job.value import reason_of
 from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
 from raysearch.text_files import nearest
-from raysearch.workload.features import FEATURES, activation_offload, lora, recompute_modules
+from raysearch.workload.features import FEATURES, LAYER_COUNTS, activation_offload, lora, recompute_modules
 
 _SIZES = " ".join(
     MODELLED[topic] for topic in ("the model", "latent attention", "the vocabulary", "the batch")
@@ -92,7 +92,9 @@ def read_features(
             raise InputError(
                 f"features: {word} does nothing here. It may need another word, or another value"
             )
-    return found
+    # A saver's flag with no count acts on all the layers. The search would cut it to the fewest that fit.
+    on_all = {each.name: 0 for each in LAYER_COUNTS if found.held.get(each.of) and not launch}
+    return found._replace(held=on_all | found.held)
 
 
 def _hint(name: str) -> str:

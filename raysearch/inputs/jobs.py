@@ -18,7 +18,7 @@ from raysearch.job.layouts import coded
 from raysearch.job.precision import require_precision
 from raysearch.job.presets import PRESETS, preset_for
 from raysearch.journal.messages import Ready
-from raysearch.space.dimensions import KEPT_FEATURES
+from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
 from raysearch.space.legal import require_space
 from raysearch.text_files import nearest, validated
 from raysearch.workload.features.precision import PRECISION_FLAGS
@@ -49,6 +49,8 @@ def _job(
         raise InputError(f"the input does not say {' or '.join(missing)}. Pass {flags}.")
     known = [feature.name.replace("_", "-") for feature in KEPT_FEATURES]
     for word in (word for word in options.features if word.partition("=")[0] not in known):
+        if word.partition("=")[0].replace("-", "_") in DIMENSIONS:
+            raise InputError(f"stack.features: {word} is searched. To hold it on, write `features: {word}`")
         raise InputError(
             f"stack.features: {word!r} is not a feature that is modelled. {nearest(word, known)}"
         )

@@ -104,3 +104,15 @@ def test_a_savers_count_is_printed_after_it_and_reads_back(words, shown):
 def test_a_word_that_would_do_nothing_is_refused(hardware, word, error):
     with pytest.raises(InputError, match=error):
         api.plan(JOB, hardware=hardware, features=word)
+
+
+@pytest.mark.parametrize("words", ["recompute-norm", "recompute-norm recompute-norm-num-layers=3"])
+def test_a_saver_among_the_features_acts_on_all_layers_unless_it_has_a_count(words):
+    result = api.plan(JOB, hardware="ascend-910b", features=words, fix=PLAIN, memory_gib=200, top=1)
+    assert result.candidates[0].layout.features == tuple(words.split())
+
+
+def test_a_saver_under_stack_is_sent_to_the_key_that_takes_it(tmp_path):
+    (tmp_path / "job.yaml").write_text(f"{JOB.read_text()}\nstack: {{features: [reuse-fp32-param]}}\n")
+    with pytest.raises(InputError, match="write `features: reuse-fp32-param`"):
+        api.plan(tmp_path / "job.yaml", hardware="ascend-910b")
