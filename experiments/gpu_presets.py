@@ -35,7 +35,8 @@ OF_PRESETS = (
     ("sustained_clock", ("gb300",), 0.88, 0.1),
     ("compute_efficiency", ("h100",), 0.74, 0.04),  # the longest products
     ("attention_efficiency", GPUS, 0.5, 0.2),  # the A100's attention
-    ("network_efficiency", GPUS, 0.6, 0.2),
+    ("network_efficiency", GPUS, 0.85, 0.1),  # DeepEP's benchmark
+    ("host_link_gb_per_s", ("gb200", "gb300"), 185, 0.3),
     ("overlap_cost", GPUS, 0.3, 0.5),
     ("launch_us", GPUS, 35, 0.5),
 )

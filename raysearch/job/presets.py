@@ -39,6 +39,7 @@ _H100 = _A100.replace(
     compute_efficiency=0.72,
     kernel_us=3,
     collective_us=7,
+    network_efficiency=0.85,
     host_link_gb_per_s=40,
     host_memory_gb_per_s=40,
 )
@@ -109,7 +110,8 @@ _GB200 = _BLACKWELL.replace(
     # An NVL72 rack. Its nodes reach each other through the switches that join the GPUs of one node.
     tiers=(Tier(devices=72, gb_per_s=900, efficiency=0.7, latency_us=2),),
     host_memory_gib=960,
-    host_link_gb_per_s=170,
+    # Two GPUs share one Grace, which gives a lone one about 370.
+    host_link_gb_per_s=185,
     host_memory_gb_per_s=150,
 )
 
