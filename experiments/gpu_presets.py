@@ -36,6 +36,7 @@ OF_PRESETS = (
     ("compute_efficiency", ("h100",), 0.74, 0.04),  # the longest products
     ("attention_efficiency", GPUS, 0.5, 0.2),  # the A100's attention
     ("network_efficiency", GPUS, 0.85, 0.1),  # DeepEP's benchmark
+    ("exchange_efficiency", GPUS, 0.7, 0.3),
     ("host_link_gb_per_s", ("gb200", "gb300"), 185, 0.3),
     ("overlap_cost", GPUS, 0.3, 0.5),
     ("launch_us", GPUS, 35, 0.5),

@@ -33,6 +33,7 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         tier_bytes_per_s: one device's bandwidth in each tier between a node and the whole network.
         crossing_s: the latency that each of those tiers adds, and then the network. By default, and where it
             is None, that is one and a half times `latency_s`.
+        exchange_efficiency: the part of the network's bandwidth that an all-to-all reaches.
     """
 
     KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
@@ -45,6 +46,7 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         mesh_size: int = 0,
         tier_bytes_per_s: Sequence[float] = (),
         crossing_s: Sequence[float | None] = (),
+        exchange_efficiency: float = 1.0,
     ) -> None:
         self.latency_s = latency_s
         self.node_bytes_per_s = node_bytes_per_s
@@ -52,6 +54,7 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         self.mesh_size = mesh_size
         self.tier_bytes_per_s = tier_bytes_per_s
         self.crossing_s = crossing_s
+        self.exchange_efficiency = exchange_efficiency
 
     def contributions(self, X: ArrayLike) -> Floats:
         """The prediction split into latency, ramp, and transfer inside and between nodes, shape (n, 4)."""
@@ -75,10 +78,8 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         node_rate: float | Floats = self.node_bytes_per_s
         if self.mesh_size > 1:
             node_rate = node_rate * np.clip(local - 1, 1, self.mesh_size - 1) / (self.mesh_size - 1)
-        rates, members = (
-            [node_rate, *self.tier_bytes_per_s, self.network_bytes_per_s],
-            [1, local, *in_tiers, size],
-        )
+        network_rate = self.network_bytes_per_s * np.where(exchanges, self.exchange_efficiency, 1)
+        rates, members = [node_rate, *self.tier_bytes_per_s, network_rate], [1, local, *in_tiers, size]
         # In a ring, the members in a tier split its traffic among their shares of the next one's links. The
         # other groups in it are using the rest.
         inside_s, *tiers_s, outside_s = (

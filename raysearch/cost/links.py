@@ -48,6 +48,7 @@ def fitted_collectives(
         mesh_size=hardware.devices_per_node if hardware.full_mesh else 0,
         tier_bytes_per_s=tiers,
         crossing_s=[tier.latency_us and tier.latency_us * 1e-6 for tier in network[1:]],
+        exchange_efficiency=hardware.exchange_efficiency,
     )
     rows = [(*_features(network, probe), seconds) for probe, seconds in timed]
     table = np.reshape(rows, (-1, len(network) + 3))

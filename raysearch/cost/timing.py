@@ -252,6 +252,8 @@ class Timing:
                 # A row crosses the network once for each node or rack, whose own links pass it on meanwhile.
                 near = members_by_tier(network, False, size, call.group.stride, world_size)[-2]
                 sent_bytes = sent_bytes * call.share_sent(np.where(near < size, size / near, size))
+                # Such kernels send along one rail, and so escape what slows the library's all-to-all.
+                sent_bytes = sent_bytes * np.where(near < size, hardware.exchange_efficiency, 1)
             sizes = (sent_bytes, size, call.group.stride, world_size)
             # On a CPU the same core does both, so nothing is hidden.
             hidable = (1 - call.exposed_share) * (hardware.overlap_cost < 1)

@@ -94,6 +94,8 @@ class Hardware(Value):
     """The part of a node's peak link bandwidth that a large collective reaches."""
     network_efficiency: Positive = Field(0.6, le=1)
     """The same between nodes, while all the devices are sending."""
+    exchange_efficiency: Positive = Field(1, le=1)
+    """The part of that which the library's all-to-all reaches. Its flows collide, and a ring's do not."""
     kernel_us: Positive = 3.0
     """Device time of the smallest kernel."""
     launch_us: Positive = 35.0

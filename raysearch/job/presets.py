@@ -40,6 +40,10 @@ _H100 = _A100.replace(
     kernel_us=3,
     collective_us=7,
     network_efficiency=0.85,
+    exchange_efficiency=0.6,
+    attention_efficiency=0.55,
+    launch_us=40,
+    time_spread=0.45,
     host_link_gb_per_s=40,
     host_memory_gb_per_s=40,
 )
@@ -48,7 +52,7 @@ _H200 = _H100.replace(name="h200", memory_gib=139.8, memory_gb_per_s=4800)
 
 _A800 = _A100.replace(name="a800", intra_node_gb_per_s=200)
 
-_H800 = _H100.replace(name="h800", intra_node_gb_per_s=200)
+_H800 = _H100.replace(name="h800", intra_node_gb_per_s=200, time_spread=1)
 
 _H20 = _H100.replace(
     name="h20",
@@ -61,6 +65,7 @@ _H20 = _H100.replace(
     inter_node_gb_per_s=25,
     compute_efficiency=0.9,
     attention_efficiency=0.7,
+    time_spread=1,
 )
 
 _GH200 = _H100.replace(
@@ -73,6 +78,7 @@ _GH200 = _H100.replace(
     host_memory_gib=480,
     host_link_gb_per_s=170,
     host_memory_gb_per_s=300,
+    time_spread=1,
 )
 
 _BLACKWELL = _H100.replace(

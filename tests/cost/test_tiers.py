@@ -76,7 +76,9 @@ def test_the_exported_predictor_keeps_its_four_parts():
     tiered = CommunicationTimePredictor(tier_bytes_per_s=[1e11]).fit(np.zeros((0, 5)), [])
     plain = CommunicationTimePredictor(network_bytes_per_s=1e11).fit(np.zeros((0, 4)), [])
     assert len(plain.multipliers_) == 4
-    assert tiered.contributions([[0, 1e8, 16, 8, 16]]) == pytest.approx(plain.contributions([[0, 1e8, 16, 8]]))
+    assert tiered.contributions([[0, 1e8, 16, 8, 16]]) == pytest.approx(
+        plain.contributions([[0, 1e8, 16, 8]])
+    )
 
 
 def test_a_job_file_describes_its_own_tiers(tmp_path):
