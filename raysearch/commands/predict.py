@@ -131,7 +131,7 @@ def predict(
             answers[index]["refused"] = asked
         else:
             job = asked.run.workload if records and asked.not_modelled else None
-            narrow = asked.run.workload.precision if asked.run.workload.is_narrow else None
+            narrow: str | None = asked.run.workload.precision if asked.run.workload.is_narrow else None
             groups[asked.hardware, job, narrow][index] = asked
 
     times_set_aside = Counter[str]()

@@ -26,6 +26,8 @@ MEMORY_SIGMAS = 2.33
 _ROWS_AT_ONCE = 50_000
 _LISTED_STAGES_AT_ONCE = 100_000
 _COORDINATES = 13
+# The median log error that a `time_spread` of 1 expects.
+_MISS_WHEN_UNCHECKED = 0.135
 # The rest of a host's memory is for the processes themselves, the data loaders and writing checkpoints.
 _SWAPPABLE = 0.8
 
@@ -79,7 +81,8 @@ class Estimator:
             y = np.concatenate([group.step_time_s for group, _ in timed])
             X, y = X[np.isfinite(y)], y[np.isfinite(y)]
             if is_first:
-                self.step_time = self._step_time_prior(typical(y / self.step_time.predict(X)))
+                ratios = y / self.step_time.predict(X)
+                self.step_time = self._step_time_prior(typical(ratios), np.median(np.abs(np.log(ratios))))
             self.step_time.fit(X, y)
 
         by_job = defaultdict[Hashable, list[WholeRun]](list)
@@ -89,10 +92,12 @@ class Estimator:
         slowdown = typical(run.slowdown for runs in by_job.values() for run in runs if run.slowdown)
         self._own_runs = {key: OwnRuns(runs, slowdown) for key, runs in by_job.items()}
 
-    def _step_time_prior(self, slowdown: float = 1) -> StepTimeRegressor:
+    def _step_time_prior(self, slowdown: float = 1, miss: float = 0) -> StepTimeRegressor:
         """A slowdown that the runs share may lie in all terms. Blaming one promises a false gain."""
+        # Runs that miss a preset by much are of other software than that which checked it.
+        spread = max(self.hardware.time_spread, min(miss / _MISS_WHEN_UNCHECKED, 1))
         return StepTimeRegressor(
-            prior_covariance(self.probed, self.hardware.time_spread) + np.log(slowdown) ** 2,
+            prior_covariance(self.probed, spread) + np.log(slowdown) ** 2,
             host_column=HOST,
             sharpness=sharpness(self.hardware),
             noise=max(self.hardware.run_noise, 0.02),

@@ -83,7 +83,8 @@ def test_the_exported_predictor_keeps_its_four_parts():
 
 def test_a_job_file_describes_its_own_tiers(tmp_path):
     (tmp_path / "job.yaml").write_text(
-        "model: {num_layers: 2, hidden_size: 256, num_attention_heads: 4, ffn_hidden_size: 512, vocab_size: 512}\n"
+        "model: {num_layers: 2, hidden_size: 256, num_attention_heads: 4, "
+        "ffn_hidden_size: 512, vocab_size: 512}\n"
         "seq_length: 128\nglobal_batch_size: 256\n"
         "hardware: {base: h100, tiers: [{devices: 128, gb_per_s: 60}, {devices: 32, gb_per_s: 200}]}\n"
     )
@@ -128,8 +129,20 @@ def test_a_row_that_crossed_other_links_teaches_no_time(tmp_path):
     assert [each.reason for each in learned.set_aside] == ["its nvlink_domain is 4, not 72"]
 
 
+def test_only_an_all_to_all_over_the_network_pays_for_its_collisions():
+    kinds = [GATHER, CommunicationTimePredictor.KINDS.index("all_to_all")]
+    predictor = fitted_collectives(
+        PRESETS["h100"].replace(network_efficiency=0.8, exchange_efficiency=0.5), ()
+    )
+    seconds = predictor.predict([[kind, 1e13, 2, local] for local in (1, 2) for kind in kinds])
+    assert seconds[:2] == pytest.approx([5e12 / 40e9, 5e12 / 20e9], rel=0.01)
+    assert seconds[2] == pytest.approx(seconds[3])
+
+
 def test_the_power_limit_slows_16_bit_products_and_leaves_the_peak():
-    limited = GB200.replace(compute_efficiency=0.8, sustained_clock=0.9, sustained_half_tflops=1500)
+    limited = GB200.replace(
+        compute_efficiency=0.8, attention_efficiency=0.6, sustained_clock=0.9, sustained_half_tflops=1500
+    )
     assert (limited.sustained_flops("bf16"), limited.peak_flops("bf16")) == (1500e12, 2500e12)
-    assert limited.sustained_flops("bf16", attention=True) == pytest.approx(2500e12 * 0.5 * 0.9)
+    assert limited.sustained_flops("bf16", attention=True) == pytest.approx(2500e12 * 0.6 * 0.9)
     assert limited.sustained_flops("fp8") == pytest.approx(2500e12 * 0.8 * 0.9)

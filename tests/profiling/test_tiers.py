@@ -41,8 +41,9 @@ def test_a_call_is_probed_in_each_tier_that_it_crosses():
 
 def nodes(count, racks=None):
     """Their addresses would be in another order as text."""
+    labels = [{RACK_LABEL: rack} for rack in racks] if racks else [{}] * count
     return [
-        {"NodeID": str(i), "NodeManagerAddress": f"192.0.2.{i}", "Labels": {RACK_LABEL: racks[i]} if racks else {}}
+        {"NodeID": str(i), "NodeManagerAddress": f"192.0.2.{i}", "Labels": labels[i]}
         for i in reversed(range(count))
     ]
 
