@@ -34,4 +34,9 @@ MODELS = {
         ],
     ),
     "latent": (_LATENT, [{**V, **PAIRS, **_SHORT_END, "moe_zero_memory": 1}]),
+    # The description was corrected against those above, and not against this.
+    "wide experts": (
+        f"{_MOE} --num-layers 16 --moe-router-topk 2 --num-experts 8 --moe-ffn-hidden-size 5632",
+        [{**V, **PAIRS, "pp": 4, "ep": 2, "dualpipev_dw_detach": 1}],
+    ),
 }

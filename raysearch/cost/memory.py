@@ -7,13 +7,13 @@ import numpy as np
 
 from raysearch.cost.costs import Costs
 from raysearch.cost.gathering import gathered_bytes
+from raysearch.cost.schedule_memory import beyond_chunks
 from raysearch.cost.timing import FORWARD
 from raysearch.cost.uneven_chunks import with_uneven_chunks
 from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import chunk_sizes
 from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import by_schedule
-from raysearch.schedules.paired import PAIRINGS, has_pairs
 from raysearch.workload.builder import Builder
 
 # An fp32 weight and Adam's two moments.
@@ -168,25 +168,16 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         layer_peak = np.maximum(layer_peak, present[k] * peak[k])
         layer_saved = layer_saved + present[k] * (saved[k] - layer_saved)
     remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + unspared + hidden)
-    if any(map(x.may_have, PAIRINGS)):
-        # The other pass of a pair is past its attention before this one has freed anything.
-        ahead = np.max([present[k] * sizes.leading_bytes[k] for k in body], 0)
-        remade = remade + has_pairs(x) * (c.micro_batches > 1) * (recomputed < layers) * ahead
-    loss_waits: Num = 0
-    if x.may_have("dualpipev"):
-        # The first stage runs its other chunk's backward pass between the two passes of the loss.
-        loss_waits = x.column("dualpipev") * ~has_pairs(x) * count[head] * saved[head]
-        waiting, stage = sum(count[k] * sizes.delayed_bytes[k] for k in body) / 2, c.stages.index
-        ends = (stage, stage + np.maximum(c.stages.repeats - 1, 0))
-        delayed = by_schedule(x, lambda s: s.delayed_bytes(x.pp, np.array(ends), in_layers / 2, waiting))
-        remade = np.maximum(remade, np.broadcast_to(delayed, (2, *stage.shape)).max(0)) + loss_waits
+    beyond = beyond_chunks(c, body, head, in_layers, hidden)
+    remade = np.maximum(remade + beyond.beside_a_layer, beyond.while_delayed) + beyond.loss
     tied: Num = 0
     if submodel.model.tied_embeddings and c.trains_embedding:
         # Autograd holds the output layer's gradient until the embedding's is ready, and then adds them.
         tied = count[entry] * count[head] * (c.embedding_parameters * b.element_bytes)
     left = 1 - np.minimum(first, in_flight) / np.maximum(in_flight, 1)
-    return (
+    moments = (
         _Moment(activations + count[head] * saved[head], routed, count[head] * (peak[head] - saved[head])),
         _Moment(activations + remade, routed, layer_peak - layer_saved + tied),
-        _Moment(activations * left + loss_waits, routed * left, count[entry] * peak[entry] + 2 * tied),
+        _Moment(activations * left + beyond.loss, routed * left, count[entry] * peak[entry] + 2 * tied),
     )
+    return [each._replace(temporaries=each.temporaries + beyond.always) for each in moments]

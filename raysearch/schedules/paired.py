@@ -15,7 +15,7 @@ PAIRINGS = ("a2a_overlap", "moe_fb_overlap")
 
 
 def has_pairs(x: Layouts) -> Mask:
-    return np.logical_or(*map(x.column, PAIRINGS))
+    return np.asarray(np.logical_or(*map(x.column, PAIRINGS)))
 
 
 class PairedAlone(OneFOneB):

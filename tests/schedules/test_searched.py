@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from experiments import npu_memory
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.explain import seconds_by_use
 from raysearch.frameworks.own_layout import as_searched, why_refused
@@ -16,6 +17,7 @@ from raysearch.job.stages import layers_by_chunk
 from raysearch.report.overview import timed_step
 from raysearch.search import shortlist as search
 from raysearch.space.legal import Space
+from tests import mindspeed
 from tests.frameworks.test_legality import written
 from tests.frameworks.test_rewrite import job_of
 from tests.random_scripts import offered
@@ -127,3 +129,19 @@ def test_dualpipevs_first_stage_has_both_ends_of_the_model():
     costs = estimator.costs(job.workload, Layouts.of([own]), all_stages=True)
     assert costs.counts[..., 0].tolist() == [[1, 0], [3, 4], [1, 0]]
     assert timed_step(estimator, job.workload, own, most_passes=1).shown_micro_batches == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "allocator_gib"),
+    [
+        ("dense", 0, 17.18),
+        ("experts", 0, 15.78),
+        ("experts", 1, 14.95),
+        ("experts", 3, 16.73),
+        ("latent", 0, 13.0),
+    ],
+)
+def test_the_first_stages_peak_is_that_of_torch_npus_allocator(tmp_path, name, case, allocator_gib):
+    """From `python -m experiments.npu_memory schedules`."""
+    *_, predicted_bytes = npu_memory.cases(mindspeed, f"schedules: {name}", tmp_path)[case]
+    assert predicted_bytes / GIB == pytest.approx(allocator_gib, rel=0.03)

@@ -58,6 +58,9 @@ class MoeFbOverlap(ScheduleSwitch):
 
     def transform(self, b: Builder, setting: Num) -> None:
         hold_a_pairs_buffers(b, setting, delayed=True)
+        if b.x.may_have("moe_zero_memory"):
+            # The tokens that are sent again leave before the experts' backward pass, and not during it.
+            hold_a_pairs_buffers(b, setting * (b.x.column("moe_zero_memory") > 0), delayed=False)
 
     def may_be_added(self, job: Job, args: Arguments) -> bool:
         model = job.workload.model
