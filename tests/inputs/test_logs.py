@@ -85,7 +85,9 @@ def seen(*paths, **options):
 def understood(path, hardware):
     request, _ = read_request(str(path), {})
     job = job_to_plan(request, PRESETS[hardware], request.devices[0])
-    return job.replace(name=""), own_layout(request, job)[0], request.framework
+    # A log does not show the allocator's settings.
+    same = job.replace(name="", hardware=job.hardware.replace(fragmentation=0))
+    return same, own_layout(request, job)[0], request.framework
 
 
 def test_a_log_and_its_script_give_one_job(tmp_path):
