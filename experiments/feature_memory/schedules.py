@@ -1,17 +1,17 @@
-"""MindSpeed's schedules. The sequences are long and the vocabularies small, so that what is in flight decides."""
+"""MindSpeed's schedules. The sequences are long, so that what is in flight decides."""
 
 from experiments.npu_memory import BLOCK, ZERO
 from tests.mindspeed import EXPERTS
 
 V, PAIRS = {"pp": 2, "vpp": 2, "dualpipev": 1, **ZERO}, {"moe_fb_overlap": 1, "ep": 4, **ZERO}
 _MOE = (
-    f"{EXPERTS} --moe-token-dispatcher-type alltoall --num-layers 8 --hidden-size 2048 --ffn-hidden-size 6144 "
-    "--num-attention-heads 32 --num-query-groups 4 --kv-channels 128 --qk-layernorm --num-experts 32 "
-    "--moe-router-topk 8 --vocab-size 31999 --seq-length 8192"
+    f"{EXPERTS} --moe-token-dispatcher-type alltoall --num-layers 8 --hidden-size 2048 "
+    "--ffn-hidden-size 6144 --num-attention-heads 32 --num-query-groups 4 --kv-channels 128 --qk-layernorm "
+    "--num-experts 32 --moe-router-topk 8 --vocab-size 31999 --seq-length 8192"
 )
 _LATENT = (
-    f"{EXPERTS} --moe-token-dispatcher-type alltoall --num-layers 7 --first-k-dense-replace 1 --moe-layer-freq 1 "
-    "--spec mindspeed_llm.tasks.models.spec.deepseek_spec layer_spec --hidden-size 2048 "
+    f"{EXPERTS} --moe-token-dispatcher-type alltoall --num-layers 7 --first-k-dense-replace 1 "
+    "--moe-layer-freq 1 --spec mindspeed_llm.tasks.models.spec.deepseek_spec layer_spec --hidden-size 2048 "
     "--ffn-hidden-size 10944 --num-attention-heads 16 --num-query-groups 16 --multi-latent-attention "
     "--qk-pos-emb-head-dim 64 --qk-head-dim 128 --v-head-dim 128 --q-lora-rank 768 --kv-lora-rank 512 "
     "--qk-layernorm --mla-fa-without-pad --num-experts 16 --moe-router-topk 6 --moe-ffn-hidden-size 1408 "

@@ -67,6 +67,8 @@ class ScheduleSwitch(Feature):
     """It is tried on and off if the script has it, or if `may_be_added`. `--fix` needs neither."""
 
     searched = needs_fused_kernels = True
+    # A script's flag reads as off where its layout breaks a rule, and must not stay for another layout.
+    follows: ClassVar[tuple[str, ...]] = ("pp", "vpp", "ep", "recompute")
     refused_beside: ClassVar[str] = ""
     """A pattern of the flags with which the framework refuses it."""
     excludes: ClassVar[tuple[str, ...]] = ()
@@ -80,6 +82,9 @@ class ScheduleSwitch(Feature):
     def lacks(self, args: Arguments) -> str | None:
         """What the framework demands of a script that is to have it, and this one has not."""
         return None
+
+    def kept(self, own: Layout, layout: Layout) -> tuple[str, ...]:
+        return self.companions if layout.setting(self.name) else ()
 
     def off_beside(self, what: str, *where: Limit) -> Limit:
         return mindspeed.not_where(self, what, *where)

@@ -71,7 +71,7 @@ def test_the_passes_in_flight_of_each_chunk_are_those_of_the_schedules_order(pp,
             if not each.forward:
                 moments.append((held.copy(), each.chunk))
             held[each.chunk] += 1 if each.forward else -1
-        assert list(zip(in_flight[stage].tolist(), next_chunk.tolist(), strict=True)) == moments
+        assert list(zip(in_flight[stage].tolist(), next_chunk[stage].tolist(), strict=True)) == moments
 
 
 def test_a_stages_early_chunk_weighs_more_than_its_late_one():

@@ -70,11 +70,13 @@ def test_their_flags_read_back(flags):
         assert args.has("delay-wgrad-compute") == bool(layout.setting("a2a_overlap"))
 
 
-@pytest.mark.parametrize("share", [0.15, 1])
-def test_the_search_finds_what_brute_force_finds(monkeypatch, share):
+@pytest.mark.parametrize(("share", "dualpipev"), [(0.15, (0, 1)), (0.4, (1,)), (1, (1,))])
+def test_the_search_finds_what_brute_force_finds(monkeypatch, share, dualpipev):
     monkeypatch.setattr(search, "_FIRST_ROWS", 4)
     monkeypatch.setattr(search, "_LEAST_BATCH", 40)
-    _, job, _ = read(f"{V} --num-layers 12 --noop-layers 10,11", pp=(2, 4), ep=(4,), **NO_SAVERS)
+    _, job, _ = read(
+        f"{V} --num-layers 12 --noop-layers 10,11", pp=(2, 4), ep=(4,), dualpipev=dualpipev, **NO_SAVERS
+    )
     x = everything(space := Space(job))
     x, estimator = x.take(space.allows_split(x)), Estimator(job.hardware, "bf16")
     memory_gib = np.quantile(estimator.peak_high_bytes(job.workload, x), share) / GIB
@@ -84,7 +86,7 @@ def test_the_search_finds_what_brute_force_finds(monkeypatch, share):
     for row in np.argsort(times_s)[:600]:
         by_family.setdefault(search.family(x[row]), times_s[row])
     found = search.shortlist(estimator, space, 30)
-    assert found.may_have("dualpipev") and found.may_have(PAIRS)
+    assert found.may_have(PAIRS)
     found_s = estimator.step_times_s(job.workload, found, "simulated")
     np.testing.assert_allclose(found_s, list(by_family.values())[:30], rtol=0.0011)
 
