@@ -1,4 +1,4 @@
-"""The dispatchers, experts spread over tp, and a capacity."""
+"""The dispatchers, and experts spread over tp."""
 
 from tests.mindspeed import EXPERTS
 
@@ -7,19 +7,16 @@ _QWEN = (
     "--num-query-groups 4 --kv-channels 128 --qk-layernorm --num-experts 128 --moe-router-topk 8 "
     "--moe-ffn-hidden-size 768 --vocab-size 7999 --seq-length 4096"
 )
-_EP = {"ep": 8, "zero_stage": 1, "micro_batch_size": 2}
+_EP = {"ep": 8, "zero_stage": 1}
 _TP = {"ep": 4, "tp": 2, "sequence_parallel": True, "zero_stage": 1, "micro_batch_size": 2}
-_ALL_TO_ALL = f"{_QWEN} --moe-token-dispatcher-type alltoall"
 
 MODELS = {
     "alltoall_seq": (_QWEN, [_TP]),
     "tp-extend-ep": (f"{_QWEN} --moe-tp-extend-ep", [_TP]),
-    "alltoall": (_ALL_TO_ALL, [_TP]),
     # The null CANN gathers only small routing maps, and without one no token would reach an expert.
     "allgather": (
         f"{_QWEN} --moe-token-dispatcher-type allgather --num-experts 8 --moe-router-topk 4 --num-layers 2 "
         "--hidden-size 4096 --seq-length 2048",
-        [_EP | {"micro_batch_size": 1}, _TP],
+        [_EP, _TP],
     ),
-    "padded": (f"{_ALL_TO_ALL} --moe-expert-capacity-factor 1.5 --moe-pad-expert-input-to-capacity", [_EP]),
 }

@@ -153,6 +153,15 @@ static void scatter(Tensor *output, Tensor *index, double value) {
 static void scatter_value(void **a) { FILL(a[5], get(a[0], i)); scatter(a[5], a[2], scalar(a[3])); }
 static void scatter_value_in_place(void **a) { scatter(a[0], a[2], scalar(a[3])); }
 
+// Columns of a matrix of counts, as a rank picks its own experts'. Any other indexing gives zeros.
+static void pick_columns(void **a) {
+    Tensor *input = a[0], *output = a[2];
+    TensorList *list = a[1];
+    bool of_columns = !is_float(input) && input->dimensions == 2 && output->dimensions == 2 && list->count == 2 &&
+                      list->items[1] && list->items[1]->elements == output->sizes[1];
+    FILL(output, of_columns ? get(input, i / output->sizes[1] * input->sizes[1] + get(list->items[1], i)) : 0);
+}
+
 static void masked_select(void **a) {
     Tensor *mask = a[1], *output = a[2];
     output->elements = 0;
@@ -165,6 +174,7 @@ static const struct { const char *kernel; void (*compute)(void **); } VALUES[] =
     {"aclnnInplaceFillScalar", fill}, {"aclnnAdd", add}, {"aclnnInplaceAdd", add_in_place}, {"aclnnDiv", divide},
     {"aclnnConstantPadNd", pad}, {"aclnnReduceSum", sum}, {"aclnnTopk", top_k}, {"aclnnScatterValue", scatter_value},
     {"aclnnInplaceScatterValue", scatter_value_in_place}, {"aclnnMaskedSelect", masked_select},
+    {"aclnnIndex", pick_columns},
 };
 
 // Launching

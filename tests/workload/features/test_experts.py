@@ -9,14 +9,17 @@ from raysearch.errors import InputError
 from raysearch.frameworks.flags import framework_args
 from raysearch.frameworks.log_arguments import flags_in
 from raysearch.frameworks.options import options_of
+from raysearch.inputs.jobs import job_to_plan
+from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
+from raysearch.job.presets import PRESETS
 from raysearch.workload.builder import Builder
 from raysearch.workload.description import describe, model_flops
 from raysearch.workload.footprint import footprint
 from raysearch.workload.layers.routing import busiest_load, places_reached
-from tests import ascend_jobs
+from tests import ascend_jobs, mindspeed
 from tests.workload.features.megatron_jobs import DENSE, EXPERTS, HIDDEN, TOKENS, script
 
 FINE = f"{EXPERTS} --num-experts 128 --moe-router-topk 8 --moe-permute-fusion"
@@ -78,6 +81,27 @@ def test_experts_over_tp_are_whole_and_need_no_gather(tmp_path):
     assert before.expert_parameters == after.expert_parameters
     # Each of the two ranks no longer keeps the other's copies of the tokens, nor its routing map.
     assert before.saved_bytes - after.saved_bytes == 2048 * (8 * 2048 * 2 + 128 * 2 + 8 * 24)
+
+
+@pytest.mark.parametrize(
+    ("flags", "allocator_gib"),
+    [
+        ("", 8.87),
+        ("--moe-tp-extend-ep", 8.11),
+        (
+            "--moe-token-dispatcher-type allgather --num-experts 8 --moe-router-topk 4 --num-layers 2 "
+            "--hidden-size 4096 --seq-length 2048",
+            1.93,
+        ),
+    ],
+)
+def test_peaks_that_torch_npus_allocator_reached(tmp_path, flags, allocator_gib):
+    model = f"{ascend_jobs.EXPERTS} --num-layers 4 --num-query-groups 4 --vocab-size 7999 --seq-length 4096"
+    (tmp_path / "train.sh").write_text(mindspeed.script(f"{model} --num-attention-heads 32 {flags}"))
+    request, _ = read_request([str(tmp_path / "train.sh")], {"global_batch_size": 32})
+    job = job_to_plan(request, PRESETS["ascend-910b"], 8)
+    estimate = Estimator(job.hardware, "bf16").estimate(job.workload, TP.replace(micro_batch_size=2))
+    assert estimate.peak_allocated_gib == pytest.approx(allocator_gib, rel=0.03)
 
 
 @pytest.mark.parametrize(("groups", "chosen"), [(1, 1), (8, 4), (8, 2)])
