@@ -141,6 +141,7 @@ def test_dualpipevs_first_stage_has_both_ends_of_the_model():
         ("experts", 1, 14.95),
         ("experts", 3, 16.73),
         ("latent", 0, 13.0),
+        ("wide experts", 0, 32.7),
     ],
 )
 def test_the_first_stages_peak_is_that_of_torch_npus_allocator(tmp_path, name, case, allocator_gib):
