@@ -153,10 +153,17 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         first, middle, last = chunk_sizes(submodel.model.num_layers, x)
         # Listed chunks get their depth from `with_uneven_chunks`. Until then each is the stage's mean.
         first, middle, last = (np.where(x.lists_stages, layers / x.vpp, n) for n in (first, middle, last))
-    first_chunks = count[entry] * np.minimum(chunks, by_schedule(x, lambda s: s.end_chunks_in_flight(x)[0]))
+    # With a second group of micro-batches, an interleaved end stage also has moments with one more pass of
+    # the first chunk, or none of the last, in place of another's.
+    takes_turns = (x.vpp > 1) & (c.micro_batches > x.pp) & (x.column("dualpipev") == 0)
+    of_first = by_schedule(x, lambda s: s.end_chunks_in_flight(x)[0]) + takes_turns * (first > middle)
+    first_chunks = count[entry] * np.minimum(np.minimum(chunks, c.micro_batches), of_first)
     last_chunks = count[head] * np.minimum(chunks, by_schedule(x, lambda s: s.end_chunks_in_flight(x)[1]))
     in_flight = chunks * middle - first_chunks * (middle - first) - last_chunks * (middle - last)
     depth = with_uneven_chunks(c, in_flight / np.maximum(layers, 1), saved, hidden)
+    swaps_last = count[head] * takes_turns * ~x.recomputed_layers.any(1)
+    deeper = swaps_last * np.maximum(middle - last, 0) / np.maximum(layers, 1)
+    without_last = _Moment(deeper * in_layers, deeper * routed, 0)
     activations, routed = depth * in_layers + first_chunks * saved[entry], depth * routed
     if submodel.vision:
         # Unlike the loss, a projector has further stages to wait for.
@@ -177,7 +184,11 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     left = 1 - np.minimum(first, in_flight) / np.maximum(in_flight, 1)
     moments = (
         _Moment(activations + count[head] * saved[head], routed, count[head] * (peak[head] - saved[head])),
-        _Moment(activations + remade, routed, layer_peak - layer_saved + tied),
+        _Moment(
+            activations + without_last.activations + remade,
+            routed + without_last.routed,
+            layer_peak - layer_saved + tied,
+        ),
         _Moment(activations * left + beyond.loss, routed * left, count[entry] * peak[entry] + 2 * tied),
     )
     return [each._replace(temporaries=each.temporaries + beyond.always) for each in moments]

@@ -25,7 +25,14 @@ class Interleaved(Schedule):
         return 2 * (pp - stage - 1) + (vpp - 1) * group_size(pp, micro_batches)
 
     def end_chunks_in_flight(self, x: Layouts) -> tuple[Num, Num]:
-        return x.pp, 1
+        # A second group of micro-batches enters the first chunk before the first group has left it.
+        return 2 * x.pp - 1, 1
+
+    def least_depth(self, pp: int, vpp: int, micro_batches: Num, stage: Num) -> Num:
+        # The first chunk has more than its share of the passes in flight, and may be nearly empty.
+        chunks = self.in_flight(pp, vpp, micro_batches, stage)
+        others = (chunks - np.minimum(2 * pp - 1, micro_batches)) / (vpp - 1)
+        return np.where(stage == 0, np.minimum(others, chunks / vpp), chunks / vpp)
 
     def receive_buffers(self, x: Layouts, is_last: Num) -> Num:
         # It asks ahead, and its last stage gets gradients early.

@@ -44,7 +44,8 @@ class Schedule(ABC):
 
     @abstractmethod
     def end_chunks_in_flight(self, x: Layouts) -> tuple[Num, Num]:
-        """At most how many of a stage's passes in flight are of its first chunk, and of its last."""
+        """How many passes in flight are of the first chunk when its stage has the most of the others, and at
+        most how many are of the last."""
 
     @abstractmethod
     def receive_buffers(self, x: Layouts, is_last: Num) -> Num:
