@@ -74,8 +74,8 @@ def test_ascend_ids_are_sorted_as_numbers(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "name", "preset", "exact"),
     [
-        ("npu", "Ascend910B3", "ascend-910b", True),
-        ("npu", "Ascend910_9382", "ascend-910c", True),
+        ("npu", "Ascend910B3", "ascend-910b3", True),
+        ("npu", "Ascend910_9382", "ascend-910-9382", True),
         ("cuda", "NVIDIA H100 80GB HBM3", "h100", True),
         ("cuda", "NVIDIA L40S", "a100", False),
     ],
