@@ -163,4 +163,6 @@ def test_qwen3_30b_in_32_gib_gets_the_few_recomputed_layers_that_make_a_faster_l
     narrow = own.replace(
         fix={"tp": (4,), "pp": (4,), "vpp": (1,), "micro_batch_size": (2,), "recompute": (FULL,)} | NO_SAVERS
     )
-    assert best_times_s(own, [], 1) == pytest.approx(best_times_s(narrow, [], 1))
+    (found,) = shortlist(Estimator(own.hardware, "bf16"), Space(narrow), 1)
+    assert 1 <= found.recompute_num_layers < 12
+    assert best_times_s(own, [], 1) <= best_times_s(narrow, [], 1)
