@@ -24,7 +24,7 @@ class PairedAlone(OneFOneB):
     pairs = True
 
     def runs(self, x: Layouts) -> Mask:
-        return has_pairs(x) & (x.pp == 1)
+        return has_pairs(x) & np.equal(x.pp, 1)
 
 
 class PairedInterleaved(Interleaved):
