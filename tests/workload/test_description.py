@@ -214,9 +214,9 @@ def test_uneven_routing_loads_the_busiest_rank_more_as_ep_grows():
         work = workload(DEEPSEEK, 4096, 8, stack=FrameworkOptions(routing_spread=spread))
         return layer(costs_of(work, Layout(dp=8, ep=ep)), "experts").routed_bytes
 
-    assert routed(8, 0) == routed(1, 0) == routed(1, 0.3) < routed(2, 0.3) < routed(8, 0.3)
+    assert 0 == routed(8, 0) < routed(1, 0.3) < routed(2, 0.3) < routed(8, 0.3)
     # The expected largest of 8 normal draws is 1.42 standard deviations up.
-    assert routed(8, 0.3) / routed(8, 0) == pytest.approx(1 + 1.42 * 0.3, rel=0.03)
+    assert routed(8, 0.3) / routed(1, 0.3) == pytest.approx(1 + 1.42 * 0.3, rel=0.03)
 
 
 def test_a_model_may_have_any_number_of_kinds_of_layer_in_any_order(monkeypatch):
