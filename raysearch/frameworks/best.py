@@ -23,7 +23,7 @@ from {PACKAGE}.hook.on_cpu import as_sitecustomize
 as_sitecustomize(os.path.dirname(__file__))
 """
 _WEIGHTS: tuple[str, ...] = ("tp", "pp", "vpp", "ep", "etp", "first_stage_layers", "last_stage_layers")
-_WEIGHTS += ("encoder_pp", "encoder_tp", "encoder_layers", "language_layers")
+_WEIGHTS += ("encoder_pp", "encoder_tp", "encoder_layers", "language_layers", "dualpipev")
 _SHARDS, _SHARDED = ("dp", "cp", "zero_stage"), "use-distributed-optimizer"
 _SINCE_MINDSPEED_LLM_2 = ("moe_zero_memory", "recompute_norm", "swap_optimizer")
 

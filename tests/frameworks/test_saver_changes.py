@@ -116,3 +116,13 @@ def test_a_saver_under_stack_is_sent_to_the_key_that_takes_it(tmp_path):
     (tmp_path / "job.yaml").write_text(f"{JOB.read_text()}\nstack: {{features: [reuse-fp32-param]}}\n")
     with pytest.raises(InputError, match="write `features: reuse-fp32-param`"):
         api.plan(tmp_path / "job.yaml", hardware="ascend-910b")
+
+
+def test_dualpipev_deals_the_chunks_otherwise_so_a_checkpoint_needs_converting(tmp_path):
+    flags = "--num-layers 8 --tensor-model-parallel-size 1 --pipeline-model-parallel-size 2"
+    text = mindspeed.script("").replace(" | tee", f" {flags} --schedules-method dualpipev | tee")
+    (tmp_path / "train.sh").write_text(text)
+    result = api.plan(
+        tmp_path / "train.sh", hardware="ascend-910b", fix={"pp": 2, "vpp": 2, "dualpipev": 0}, top=1
+    )
+    assert "dualpipev" in result.script.checkpoint_warning
