@@ -53,9 +53,6 @@ class Attention:
         keys_values = [b.tensor("qkv", projection), b.tensor("key", key, kept=rewritten)]
         # torch_npu's kernel takes all heads as one dimension, and so keeps copies of keys and values.
         copied = (kv_heads > 1) & bool(b.npu and b.options.flash_attention)
-        if rewritten and b.options.fused_kernels and b.options.flash_attention and not b.npu:
-            # Transformer Engine copies values whose strides are not the keys'.
-            copied = b.x.cp == 1
         in_kernel = [
             b.tensor("qkv", projection, kept=~copied),
             b.tensor("key", key, kept=copied | rewritten),
