@@ -102,8 +102,8 @@ def job_sentence(result: Result) -> str:
     )
     return (
         f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
-        f"{workload.dtype}{narrow}, sequence {workload.seq_length}, global batch {workload.global_batch_size}: "
-        f"{space.legal:,} legal layouts, {fitting} fit"
+        f"{workload.dtype}{narrow}, sequence {workload.seq_length}, "
+        f"global batch {workload.global_batch_size}: {space.legal:,} legal layouts, {fitting} fit"
     )
 
 
