@@ -51,9 +51,9 @@ def test_the_reuse_of_fp32_parameters_changes_a_checkpoint_without_zero_too(tmp_
 
 def test_leaving_dualpipev_for_two_interleaved_chunks_changes_a_checkpoint(tmp_path):
     flags = "--num-layers 8 --pipeline-model-parallel-size 2 --schedules-method dualpipev"
-    same_chunks = {"tp": 1, "sp": False, "pp": 2, "vpp": 2, "first_stage_layers": 0, "dualpipev": 0}
+    same_chunks = {"tp": 1, "sp": False, "pp": 2, "vpp": 2, "dualpipev": 0}
     result = planned(tmp_path, flags, same_chunks)
-    assert "changes dualpipev" in result.script.checkpoint_warning
+    assert "dualpipev, so a checkpoint" in result.script.checkpoint_warning
 
 
 def test_mindspeed_is_not_told_to_swap_attention_beside_lora():

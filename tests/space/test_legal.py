@@ -106,7 +106,7 @@ def test_a_refusal_gives_its_reason_with_the_numbers(model, settings, reason):
 
 def test_every_rule_refuses_some_layout_and_says_why():
     generator, unbroken = np.random.default_rng(0), set(RULES)
-    for model, settings, _ in REFUSALS:
+    for model, settings, _ in [*REFUSALS, (LLAMA.replace(tied_embeddings=True), {}, "")]:
         x = Layouts.of([Layout(**settings)] * 60)
         for name in sorted(DIMENSIONS.keys() - Layout.model_fields):
             x = x.with_(**{name: generator.choice([0, 0, 1, 2, 3], len(x))})
