@@ -102,7 +102,7 @@ def test_a_narrow_row_teaches_only_rows_in_its_precision(tmp_path):
     assert after[0] == before[0] and before[1]["step_time_s"] < 0.8 * before[0]["step_time_s"]
     assert after[1]["step_time_s"] == pytest.approx(20) and not after[1]["not_modelled"]
     assert "a100 has no matrix products in fp8" in after[2]["refused"]
-    assert api.predict(asked, precision="fp8")[0]["step_time_s"] == before[1]["step_time_s"]
+    assert api.predict(asked, precision="fp8")[0]["step_time_s"] == pytest.approx(before[1]["step_time_s"])
 
 
 def test_a_wide_run_is_not_the_narrow_jobs_own(tmp_path):

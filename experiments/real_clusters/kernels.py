@@ -74,7 +74,9 @@ def _predictor(timing: Timing, point: Measurement) -> Callable[[np.ndarray], np.
     op = point.probe.op
     if isinstance(point.probe, CollectiveProbe):
         kind = timing.collectives.KINDS.index(op)
-        return lambda X: timing.collectives.predict(np.insert(X, 0, kind, axis=1))
+        # Each group lies in one node, and so in one of every further tier.
+        columns = [0, 1, *[2] * (len(timing.hardware.network()) - 1)]
+        return lambda X: timing.collectives.predict(np.insert(X[:, columns], 0, kind, axis=1))
     return lambda shapes: timing.operator(op, "bf16", FORWARD).predict(
         timing.features(op, "bf16", shapes)[FORWARD]
     )

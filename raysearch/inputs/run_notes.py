@@ -31,6 +31,7 @@ _SWITCHES = ("overlap_grad_reduce", "overlap_param_gather", "latent_attention")
 _HAVE_A_COLUMN = frozenset(flag for flags in _FLAGS.values() for flag in flags)
 _PROSE = ("bf16", "fp16", "swiglu", "geglu", "padded")
 """Flags and aliases that a note is more likely to have as plain words."""
+_LAYOUT_STRING = "pipeline-model-parallel-layout"
 _LONGEST_NOTES = 10_000
 
 _SWITCHED_OFF = re.compile(
@@ -110,5 +111,8 @@ def settings_in(notes: str) -> dict[str, str]:
 def words_in(notes: str) -> list[str]:
     """Those that may name a feature, spelt as in the `features` column."""
     args = _as_flags(notes)
+    if chunks := args.get(_LAYOUT_STRING):
+        # Notes are read in lower case, and Megatron's embedding and loss are capitals.
+        args = args.with_(_LAYOUT_STRING, chunks.replace("e", "E").replace("l", "L"))
     names = (name for name in args if name not in _PROSE and name not in _HAVE_A_COLUMN)
     return [f"{name}={args.get(name)}" if args.get(name) else name for name in names]

@@ -10,6 +10,7 @@ from raysearch.frameworks.own_layout import as_searched, why_refused
 from raysearch.frameworks.recorded_layout import real_layer_count, recorded_layout, unread_stage_flags
 from raysearch.frameworks.rewrite import args_for
 from raysearch.inputs.layouts import own_layout
+from raysearch.inputs.run_notes import words_in
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
@@ -156,3 +157,8 @@ def test_a_stage_with_no_layers_still_passes_the_hidden_states_on():
     _, job = job_of(f"{LLM} --num-layers 2")
     layout = Layout(pp=4, dp=4, language_layers=(0, 0, 1, 1))
     assert Estimator(job.hardware, "bf16").estimate(job.workload, layout).step_time_s > 0
+
+
+def test_a_layout_string_in_a_rows_notes_keeps_its_capitals():
+    words = words_in("MoE; pipeline-model-parallel-layout=Et|(tt|)*2mL")
+    assert "pipeline-model-parallel-layout=Et|tt|tt|mL" in words
