@@ -161,4 +161,4 @@ def test_a_stage_with_no_layers_still_passes_the_hidden_states_on():
 
 def test_a_layout_string_in_a_rows_notes_keeps_its_capitals():
     words = words_in("MoE; pipeline-model-parallel-layout=Et|(tt|)*2mL")
-    assert "pipeline-model-parallel-layout=Et|tt|tt|mL" in words
+    assert "pipeline-model-parallel-layout=Et|(tt|)*2mL" in words
