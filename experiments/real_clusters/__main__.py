@@ -106,9 +106,21 @@ def speed_figures(data: Path) -> None:
     table((*rates, "ratio"), (*(f"{value:,.0f}" for value in rates.values()), ratio))
     rows = []
     for job in ((2048, 15360, False), (2048, 15360, True), (20480, 153600, False)):
-        cost = speed.plan_cost(data / "models" / "DeepSeek-V3.json", *job)
+        cost = speed.plan_cost(speed.deepseek(data / "models" / "DeepSeek-V3.json", *job[:2]), job[2])
         rows.append((*job, *(f"{round(value, 2):,}" for value in cost.values())))
     table(("devices", "global batch", "--work-dir", *cost), *rows)
+
+
+def saver_speed_figures(data: Path) -> None:
+    examples = speed.REPOSITORY / "experiments"
+    jobs = {
+        "DeepSeek-V3 on 2,048 H100s": speed.deepseek(data / "models" / "DeepSeek-V3.json", 2048, 15360),
+        "llama-3-70b.yaml": [str(examples / "llama-3-70b.yaml")],
+        "pretrain-qwen3-8b.sh": [str(examples / "pretrain-qwen3-8b.sh"), "--hardware", "ascend-910b"],
+    }
+    costs = {name: speed.plan_cost(job, commit=speed.WITHOUT_SAVERS) for name, job in jobs.items()}
+    rows = [(name, *(f"{round(value, 2):,}" for value in cost.values())) for name, cost in costs.items()]
+    table(("job", *next(iter(costs.values()))), *rows)
 
 
 PARTS = {
@@ -118,6 +130,7 @@ PARTS = {
     "kernels": kernel_figures,
     "replay": replay_figures,
     "speed": speed_figures,
+    "savers": saver_speed_figures,
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

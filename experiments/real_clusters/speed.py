@@ -1,4 +1,4 @@
-"""How fast the scorer is beside llm-analysis, and `plan` beside the first release."""
+"""How fast the scorer is beside llm-analysis, and `plan` beside earlier commits."""
 
 import json
 import logging
@@ -32,6 +32,8 @@ STACK = FrameworkOptions(fused_kernels=True, overlap_grad_reduce=True, overlap_p
 WORKLOAD = Workload(model=GPT3, seq_length=2048, global_batch_size=1536, dtype="bf16", stack=STACK)
 JOB = Job(name="gpt3", workload=WORKLOAD, devices=1024, hardware=PRESETS["a100"])
 REPOSITORY, FIRST_RELEASE = Path(__file__).resolve().parents[2], "1b08df2"
+WITHOUT_SAVERS = "1462ede"
+"""The last commit whose search had none."""
 PEER_LAYOUTS = 2000
 ROUNDS, SCORING_ROUNDS = 5, 15
 
@@ -100,12 +102,16 @@ def _plan(code: Path, words: list[str], with_work_dir: bool) -> tuple[int, float
         return json.loads(output)["space"]["legal"], time.perf_counter() - start, usage.ru_maxrss / 2**20
 
 
-def plan_cost(config: Path, devices: int, global_batch_size: int, with_work_dir: bool) -> dict[str, float]:
-    """Medians of rounds in which this code and the first release take turns."""
+def deepseek(config: Path, devices: int, global_batch_size: int) -> list[str]:
     flags = f"--devices {devices} --global-batch-size {global_batch_size} --seq-length 4096 --hardware h100"
-    words = [str(config.resolve()), *flags.split(), "--json"]
+    return [str(config.resolve()), *flags.split()]
+
+
+def plan_cost(job: list[str], with_work_dir: bool = False, commit: str = FIRST_RELEASE) -> dict[str, float]:
+    """Medians of rounds in which this code and that commit take turns."""
+    words = [*job, "--json"]
     with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=REPOSITORY)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=REPOSITORY)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         rounds = [
             [_plan(code, words, with_work_dir) for code in (REPOSITORY, Path(old))] for _ in range(1 + ROUNDS)
@@ -115,7 +121,7 @@ def plan_cost(config: Path, devices: int, global_batch_size: int, with_work_dir:
     return {
         "legal layouts": int(ours[0, 0]),
         "seconds": np.median(ours[1]),
-        f"times faster than {FIRST_RELEASE}": np.median(theirs[1] / ours[1]),
+        f"times faster than {commit}": np.median(theirs[1] / ours[1]),
         "GiB": np.median(ours[2]),
-        f"{FIRST_RELEASE}'s GiB": np.median(theirs[2]),
+        f"{commit}'s GiB": np.median(theirs[2]),
     }
