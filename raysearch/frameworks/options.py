@@ -8,7 +8,7 @@ from raysearch.job.arguments import Arguments
 from raysearch.job.framework_options import Kernel, NpuKernels
 from raysearch.job.layout import feature_words
 from raysearch.space.dimensions import KEPT_FEATURES
-from raysearch.workload.features.tp_overlap import coc_pieces
+from raysearch.workload.features.tp_overlap import coc_pieces, fused_coc_tp
 
 
 def dtype_of(args: Arguments) -> Dtype:
@@ -45,6 +45,7 @@ def _npu_kernels(args: Arguments) -> NpuKernels:
         rms_norm=args.has("use-fused-rmsnorm"),
         grouped_matmul=args.has("moe-grouped-gemm"),
         coc_pieces=coc_pieces(args),
+        fused_coc_tp=fused_coc_tp(args),
     )
 
 

@@ -47,8 +47,10 @@ class NpuKernels(Value):
     grouped_matmul: bool = True
     coc_pieces: Whole = Field(0, ge=0, le=8)
     """What CoC cuts a product into where tp's collectives are overlapped; 0 if one kernel does both."""
+    fused_coc_tp: Whole = Field(0, ge=0)
+    """The script's tp, if it has CoC's fused kernel. Only that tp and the documented one keep the kernel."""
 
-    _serialize = omit_when_unset("coc_pieces")
+    _serialize = omit_when_unset("coc_pieces", "fused_coc_tp")
 
 
 class Ignored(Value):

@@ -12,6 +12,7 @@ from raysearch.job.arguments import Arguments
 from raysearch.job.presets import PRESETS, preset_for
 from raysearch.space.dimensions import DIMENSIONS
 from raysearch.space.legal import Space, require_space
+from tests.ascend_jobs import DENSE, estimate
 from tests.inputs.test_run_tables import noted
 
 SCRIPT = (
@@ -107,3 +108,14 @@ def test_a_job_file_gets_no_mc2_on_a3_even_if_it_is_fixed():
     assert space(A2, fix={"tp_overlap": (1,)}).layouts().tp_overlap.all()
     with pytest.raises(InputError, match="MC2, which MindSpeed does not support on ascend-910c"):
         space(A3, fix={"tp_overlap": (1,)})
+
+
+@pytest.mark.parametrize(("tp", "keeps_the_kernel"), [(2, True), (4, False), (8, True)])
+def test_coc_is_timed_as_its_fused_kernel_only_where_the_layout_keeps_that(tmp_path, tp, keeps_the_kernel):
+    layout = Layout(tp=tp, dp=8 // tp, sequence_parallel=True, tp_overlap=True)
+    coc = f"{DENSE} --tensor-model-parallel-size 2 --use-ascend-coc"
+    fused, in_python = (
+        estimate(tmp_path, f"{coc} {flags}", layout).step_time_s
+        for flags in ("--coc-fused-kernel", "--coc-parallel-num 2")
+    )
+    assert fused < 0.999 * in_python if keeps_the_kernel else fused == pytest.approx(in_python)

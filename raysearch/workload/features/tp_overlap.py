@@ -1,5 +1,7 @@
 from collections.abc import Iterator
 
+import numpy as np
+
 from raysearch.job import Framework, Hardware, Job, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule
@@ -94,7 +96,8 @@ class TpOverlap(Feature):
         """The product is cut into pieces, and all but one run beside the collective that it waits for."""
         rows, width_in, width_out = b.module.operators[0].shape
         in_python = b.npu.coc_pieces if b.npu else 0
-        pieces = (in_python or _PIECES_IN_A_KERNEL) if b.npu else b.tp
+        is_fused = np.isin(b.tp, (_FUSED_COC_TP, b.npu.fused_coc_tp) if b.npu and b.npu.fused_coc_tp else ())
+        pieces = np.where(is_fused, _PIECES_IN_A_KERNEL, in_python or _PIECES_IN_A_KERNEL) if b.npu else b.tp
         for call in list(b.module.collectives):
             if call.payload.name not in ("input", "output", "output gradient") or call.kind == "all_reduce":
                 continue
@@ -108,15 +111,20 @@ class TpOverlap(Feature):
                     copied = copied + call.payload.elements
                 moved = 2 * b.element_bytes * copied
                 launches = _COC_LAUNCHES_PER_PIECE * pieces
-                b.operator("stream", (moved / launches,), call.calls.times(setting * launches))
+                b.operator("stream", (moved / launches,), call.calls.times(setting * launches * ~is_fused))
 
 
 def coc_pieces(args: Arguments) -> int:
-    """In the layouts that overlap, as `write` has them. 0 for MC2 and for CoC's fused kernel."""
-    if not args.has(_COC) or args.has("coc-fused-kernel"):
+    """In the layouts that overlap, as `write` has them. 0 for MC2, and a run table's fused kernel."""
+    if not args.has(_COC) or (args.has("coc-fused-kernel") and not fused_coc_tp(args)):
         return 0
     pieces = args.number("coc-parallel-num", default=1) if _coc_splits(args) else _FEWEST_COC_PIECES
     return min(pieces, _MOST_COC_PIECES)
+
+
+def fused_coc_tp(args: Arguments) -> int:
+    is_fused = args.has(_COC) and args.has("coc-fused-kernel")
+    return max(args.number("tensor-model-parallel-size", default=0), 0) if is_fused else 0
 
 
 def _coc_splits(args: Arguments) -> bool:
