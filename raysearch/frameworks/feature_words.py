@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from raysearch.frameworks.architectures import ARCHITECTURE_FLAGS
 from raysearch.frameworks.flag_classes import MODELLED, class_of
-from raysearch.frameworks.shape import REFUSED_FLAGS
 from raysearch.frameworks.switches import flags_of
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job import Framework
@@ -106,7 +106,7 @@ def flags_of_word(word: str, framework: Framework) -> list[str] | None:
             return text.replace("*", value.replace(",", " ")).split()
     if _names_a_feature(name, value, framework):
         return []
-    if not class_of(name) or name in REFUSED_FLAGS:
+    if not class_of(name) or name in ARCHITECTURE_FLAGS:
         return None
     values = re.findall(r"[\w.]+", value) if _TAKES_A_LIST.fullmatch(name) else [value]
     return [f"--{name}", *filter(None, values)]

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from types import MappingProxyType
 from typing import Literal
 
-from raysearch.frameworks.shape import REFUSED_FLAGS
+from raysearch.frameworks.architectures import ARCHITECTURE_FLAGS
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job.arguments import Arguments
 from raysearch.workload.features import FEATURES
@@ -169,7 +169,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 def class_of(flag: str) -> FlagClass | None:
     """None for a flag that neither framework has. A modelled flag may have values that are not."""
     spelled = (name for feature in FEATURES for name in (*feature.spelling.values(), *feature.also_reads))
-    if flag in (*" ".join(MODELLED.values()).split(), *spelled, *REFUSED_FLAGS):
+    if flag in (*" ".join(MODELLED.values()).split(), *spelled, *ARCHITECTURE_FLAGS):
         return "modelled"
     partial = (name for feature in FEATURES for name in feature.not_modelled_with)
     if flag in partial or _any_of(_NOT_MODELLED).match(flag):

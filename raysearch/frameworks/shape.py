@@ -1,57 +1,17 @@
 """The model that the flags describe, with each framework's defaults for those that are left out."""
 
-import re
-from types import MappingProxyType
 from typing import Any
 
 from raysearch.errors import InputError
+from raysearch.frameworks.architectures import refuse_unreadable, why_black_box
 from raysearch.frameworks.layers import has_experts
-from raysearch.frameworks.switches import flags_of, switched_on
 from raysearch.job.arguments import Arguments
-
-# In the notation of `frameworks.switches`.
-_OTHER_ARCHITECTURES = MappingProxyType(
-    {
-        "a multimodal model": "vision-model-type vision-pretraining img-h!=224",
-        "a Mamba or hybrid model": "hybrid-layer-pattern hybrid-override-pattern mtp-hybrid-override-pattern "
-        r"is-hybrid-model hybrid-attention-ratio!=0(\.0)? hybrid-mlp-ratio!=0(\.0)?",
-        "linear attention (Gated DeltaNet)": "full-attention-interval!=0 linear-attention-type "
-        "linear-attention-freq!=0",
-        "sparse attention (DSA)": "enable-dsa-indexer kv-compress",
-        "another kind of attention": "experimental-attention-variant attention-output-gate",
-        "hyper-connections": "enable-mhc enable-mhc-connections enable-hyper-connections",
-        "zero-computation experts (LongCat)": "num-zero-experts!=0",
-        "latent experts": "moe-latent-size!=0",
-        "attention shared across layers (CLA)": "share-kvstates",
-        "an encoder-decoder model": "decoder-num-layers!=0 decoder-seq-length!=0 "
-        "encoder-pipeline-model-parallel-size!=0 pipeline-model-parallel-split-rank!=0",
-        "a model with layers of different shapes": "heterogeneous-layers-config-path "
-        "heterogeneous-layers-config-encoded-json",
-        "a retrieval model": "retro-add-retriever retro-project-dir",
-    }
-)
-_OTHER_CODE = re.compile(
-    r"(?<![a-z])(bert|t5|mamba|hybrid|vlm|retro|ict|vision|qwen3_next|longcat|deepseek4)(?![a-z])"
-)
-_SHAPE_ELSEWHERE = "use-checkpoint-args use-mp-args-from-checkpoint-args yaml-cfg"
-REFUSED_FLAGS = tuple(flags_of(" ".join([*_OTHER_ARCHITECTURES.values(), _SHAPE_ELSEWHERE])))
 
 
 def refuse_other_architectures(entry_point: str, args: Arguments) -> None:
-    found = [
-        f"{kind} (--{flag})"
-        for kind, switches in _OTHER_ARCHITECTURES.items()
-        for flag in switched_on(args, switches)
-    ]
-    for code in (entry_point.rpartition("/")[2], args.get("spec") or ""):
-        if match := _OTHER_CODE.search(code):
-            found.append(f"a {match[1]} model ({code})")
-    if found:
-        raise InputError(f"it trains {found[0]}, an architecture that raysearch does not model")
-    for flag in switched_on(args, _SHAPE_ELSEWHERE):
-        raise InputError(
-            f"--{flag} takes settings from a file that raysearch does not read. Give them as flags instead."
-        )
+    refuse_unreadable(entry_point, args)
+    if (reason := why_black_box(entry_point, args)) and "a spec of its own" not in reason:
+        raise InputError(f"{reason}, an architecture that raysearch does not model")
 
 
 def _required(args: Arguments, flag: str) -> int:
@@ -63,11 +23,6 @@ def _required(args: Arguments, flag: str) -> int:
 def _experts(args: Arguments, ffn: int, sparse: list[bool]) -> dict[str, Any] | None:
     if not any(sparse):
         return None
-    if sparse != sorted(sparse):
-        raise InputError(
-            "it trains a model whose dense and expert layers alternate (--moe-layer-freq), "
-            "an architecture that raysearch does not model"
-        )
     width = args.number("moe-intermediate-size", "moe-ffn-hidden-size", default=ffn)
     shared = width * args.number("n-shared-experts", default=0)
     return {

@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from raysearch.errors import InputError
 from raysearch.frameworks.added_flags import AddedFlags
+from raysearch.frameworks.architectures import ARCHITECTURE_FLAGS
 from raysearch.frameworks.feature_words import MOST_WORDS, as_flags, flags_of_word, split_words
 from raysearch.frameworks.not_modelled import ignored_flags
 from raysearch.frameworks.recorded_layout import real_layer_count, unread_stage_flags
-from raysearch.frameworks.shape import REFUSED_FLAGS
 from raysearch.inputs.run_notes import words_in
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Framework, Layout, Workload
@@ -98,7 +98,9 @@ def _noted(row: Row, framework: Framework) -> list[str]:
     flags = {flag for each in taken for flag in each.spelling.values()}
     words = (word for word in words_in(row.text("notes") or "") if word.partition("=")[0] not in flags)
     found = (
-        w for w in words if flags_of_word(w, framework) is not None or w.partition("=")[0] in REFUSED_FLAGS
+        w
+        for w in words
+        if flags_of_word(w, framework) is not None or w.partition("=")[0] in ARCHITECTURE_FLAGS
     )
     return list(islice(found, MOST_WORDS))
 
