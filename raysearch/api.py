@@ -61,6 +61,7 @@ class Options(TypedDict, total=False):
     measured: Sequence[Location]
     validate: int
     check: bool
+    black_box: bool
     confirm: int
     top: int
     work_dir: Location
@@ -118,6 +119,7 @@ def predict(
     memory_gib: float | None = None,
     features: str | Sequence[str] = (),
     precision: str | None = None,
+    black_box: bool = False,
 ) -> list[dict[str, Any]]:
     """Time and memory for each row of a run table, or each run of a log or a folder of logs."""
     from raysearch.commands.predict import predict
@@ -134,7 +136,7 @@ def predict(
     words = read_words(features)
     if precision is not None:
         words += (f"precision={one_of(get_args(JobPrecision), precision, '--precision')}",)
-    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, words)
+    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, words, bool(black_box))
     for note in answer.notes:
         _progress().say(note)
     for each in answer.set_aside:

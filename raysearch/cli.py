@@ -95,6 +95,7 @@ def run(
     *MODEL,
     "python",
     "setup",
+    "black_box",
     "confirm",
     "top",
     "work_dir",
@@ -105,7 +106,7 @@ def plan(source: Input, as_json: AsJson = False, **options: Any) -> None:
 
 
 @app.command()
-@with_options("hardware", "devices_per_node", "memory_gib", "precision", "features", "measured")
+@with_options("hardware", "devices_per_node", "memory_gib", "precision", "features", "measured", "black_box")
 def predict(
     table: Annotated[
         Path,

@@ -54,6 +54,13 @@ _OPTIONS = {
     "check": Annotated[
         bool | None, Option("--check/--no-check", help="Check the devices quickly first. [default: check]")
     ],
+    "black_box": Annotated[
+        bool | None,
+        Option(
+            "--black-box",
+            help="Tune a script by measuring alone, as is done unasked for a model with no description.",
+        ),
+    ],
     "confirm": _option(int, "K", "Confirm K finalists' memory with a shape-only step of megatron-core."),
     "top": _option(int, "K", "Candidates to list. [default: 10]"),
     "work_dir": _option(str, "DIR", "Where the results go: a path or a URI."),

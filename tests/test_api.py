@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from raysearch import api, cli
-from raysearch.inputs.request import Request
+from raysearch.inputs.request import Request, read_request
 
 ROOT = Path(__file__).parents[1]
 JOB, RUNS = ROOT / "tests/fixtures/job.yaml", ROOT / "tests/fixtures/runs.csv"
@@ -35,6 +35,16 @@ def test_mistakes_are_raised_with_their_cause():
         api.inspect(JOB, seq_lenght=64)
     with pytest.raises(api.NothingFitsError, match="no layout of tiny fits"):
         api.plan(JOB, hardware={"base": "cpu"}, memory_gib=0.0001)
+
+
+def test_a_black_box_needs_the_users_own_code(cli):
+    log = ROOT / "tests/fixtures/logs/megatron.log.gz"
+    for words in (["plan", JOB], ["run", JOB], ["run", log], ["predict", RUNS]):
+        status, _, error = cli(*words, "--black-box")
+        assert status == 2 and "--black-box" in error and "launch script" in error
+    script = str(ROOT / "tests/fixtures/logs/megatron.sh")
+    assert read_request(script, {"black_box": True})[0].black_box
+    assert not read_request(script, {})[0].black_box
 
 
 def faults(job):

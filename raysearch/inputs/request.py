@@ -33,7 +33,16 @@ from raysearch.text_files import nearest, read_fields, read_json, validated
 DEFAULT_JOB_FILE = Path("raysearch.yaml")
 _YAML = (".yaml", ".yml")
 _ONLY_FOR_A_SCRIPT = ("env", "real_data", "profile_ranks", "profile_steps", "vocab_size")
-_READ_WITH_A_SCRIPT = ("env", "python", "setup", "vocab_size", "seq_length", "global_batch_size", "hardware")
+_READ_WITH_A_SCRIPT = (
+    "env",
+    "python",
+    "setup",
+    "vocab_size",
+    "seq_length",
+    "global_batch_size",
+    "hardware",
+    "black_box",
+)
 _OF_A_RUN = ("devices", "seq_length", "global_batch_size", "dtype")
 _ANY_MODEL = Model(num_layers=1, hidden_size=2, num_attention_heads=1, ffn_hidden_size=1, vocab_size=1)
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -87,6 +96,8 @@ class Request(ImageSettings, ClusterSettings, RankSettings):
     """At most this many candidates really run, your own layout among them; by default it and three more."""
     check: bool = True
     """Whether `run` first checks quickly that each device is right and at full speed."""
+    black_box: bool = False
+    """Tune a script by measuring alone, as is done unasked for a model with no description."""
     confirm: Whole | None = Field(None, ge=0, le=100)
     """How many finalists get a shape-only step to confirm their memory."""
     top: Size = Field(10, le=10_000)
@@ -198,6 +209,11 @@ def for_training(request: Request, notes: tuple[str, ...]) -> tuple[Request, tup
     """For the commands that start ranks. A log has a job, but no program."""
     if not is_logged(request.launch):
         return request, notes
+    if request.black_box:
+        raise InputError(
+            "--black-box measures your own code, which a log does not name. "
+            "Give its launch script or training command, and the log as --measured"
+        )
     note = (
         "a log does not say how to start your code, so the built-in trainer is measured on its model. "
         "To tune your own code, give its script, and the log as --measured"
@@ -268,6 +284,11 @@ def _implied(
         checked = validated(Request, {"model": _ANY_MODEL, **needed}, "")
         known = {key: getattr(checked, key) for key in needed}
         return read_job(logs, known) if logs else read_script(given["script"], known)
+    if given.get("black_box"):
+        raise InputError(
+            "--black-box measures your own code, so it needs a launch script or a training command. "
+            "This input has only a model"
+        )
     for key in _ONLY_FOR_A_SCRIPT:
         if given.get(key):
             raise InputError(f"{key} applies only to a launch script or a training command")

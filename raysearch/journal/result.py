@@ -213,6 +213,8 @@ class Result(Value):
     space: SpaceSummary
     candidates: tuple[Candidate, ...]
     basis: Basis
+    black_box: str | None = None
+    """Why the job was measured as a black box."""
     baseline: Baseline | None = None
     script: Script | None = None
     split: Split | None = None
