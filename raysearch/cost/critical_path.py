@@ -7,7 +7,7 @@ import numpy as np
 
 from predictors.base import p_norm
 from raysearch.cost.costs import Costs
-from raysearch.cost.gathering import exposed_traffic
+from raysearch.cost.gathering import BUCKET_PARAMETERS, exposed_traffic
 from raysearch.cost.layer_costs import add_terms
 from raysearch.cost.pairing import hidden_s, net_share, weight_gradients_s
 from raysearch.cost.stages import IN_ADVANCE, Contents, chunk_contents
@@ -25,7 +25,7 @@ from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job import Hardware
 from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Floats, Ints, Num
-from raysearch.job.stages import chunk_sizes
+from raysearch.job.stages import largest_chunk
 from raysearch.schedules import PIPELINE, by_schedule, schedule_of
 from raysearch.schedules.paired import PAIRINGS, has_pairs
 from raysearch.schedules.simulation import ChunkTimes, duration_s
@@ -33,7 +33,6 @@ from raysearch.schedules.simulation import ChunkTimes, duration_s
 Pipeline = Literal["formula", "bound", "simulated"]
 """How a pipeline's time is found. The bound is never above the simulated time, and much quicker."""
 
-_BUCKET_PARAMETERS = 40e6
 _LAUNCHES_PER_STEP = 100
 
 
@@ -141,7 +140,7 @@ class CriticalPath:
     def _with_recompute_in_advance(self, rows: Ints, seconds: Floats, forward_s: Floats) -> Floats:
         """Chunks of one layer recompute while they wait for a gradient, which takes that out of the drain."""
         x = self.costs.layouts.take(rows)
-        has_one_layer = np.max(chunk_sizes(self.costs.workload.model.num_layers, x), 0) == 1
+        has_one_layer = largest_chunk(self.costs.workload.model, x) == 1
         early_s = x.column(IN_ADVANCE) * has_one_layer * (x.pp - 1) * np.median(forward_s, 0)
         busy_s = self.costs.micro_batches[rows] * self.stage_s[:, rows].max(0)
         return np.asarray(np.maximum(seconds - early_s, np.minimum(busy_s, seconds)))
@@ -192,7 +191,7 @@ class CriticalPath:
             return np.asarray(flat.take(stage * table.shape[-1] + rows, -1))
 
         # The last bucket has no computation left to hide behind.
-        bucket = np.maximum(_BUCKET_PARAMETERS, c.embedding_parameters)
+        bucket = np.maximum(BUCKET_PARAMETERS, c.embedding_parameters)
         last_bucket = np.minimum(bucket / np.maximum(np.add(*c.trained_parameters), 1), 1)
         window = by_schedule(x, lambda schedule: schedule.overlap_window(x))
         lead = c.stages.index * by_schedule(x, lambda schedule: schedule.bubble_share(x)) * (column is None)

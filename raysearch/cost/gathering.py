@@ -15,7 +15,8 @@ from raysearch.workload.sharding import Strategy, strategy_of, wire_precisions
 
 # Megatron-FSDP lets at least so many gradients wait for their reduction, and gathers half as many ahead.
 _LEAST_QUEUE = 1e9
-_BUCKET_PARAMETERS = 40e6
+BUCKET_PARAMETERS = 40e6
+"""How many gradients Megatron reduces at once."""
 
 
 def exposed_traffic(c: Costs, pass_s: Floats, weights: Floats, visits: Floats) -> tuple[Floats, Floats]:
@@ -123,7 +124,7 @@ def gathered_bytes(c: Costs) -> Gathered:
 def _of_megatron(s: _Stage) -> Gathered:
     """Whole gradients wait in a queue for their reduction. What lies outside the layers stays gathered."""
     strategy, narrow, wide, queued = s.strategy, s.weight_bytes, s.wire_bytes, s.queued
-    capacity = 2 * queued.layer if strategy.stage == 3 else 2 * _BUCKET_PARAMETERS
+    capacity = 2 * queued.layer if strategy.stage == 3 else 2 * BUCKET_PARAMETERS
     capacity = np.maximum(capacity, _LEAST_QUEUE * (strategy.library == "megatron"))
     gathered = layer_weight_bytes(s.c.workload)
     ahead = gathered * np.minimum(np.maximum(2 * s.weights.layer, capacity / 2), s.weights.layers)

@@ -15,9 +15,7 @@ from raysearch.job.stages import chunk_sizes
 from raysearch.job.submodels import SubModel, submodels
 from raysearch.schedules import by_schedule
 from raysearch.workload.builder import Builder
-
-# An fp32 weight and Adam's two moments.
-_STATE_BYTES = 12
+from raysearch.workload.features.swap_optimizer import STATE_BYTES
 
 
 class _Moment(NamedTuple):
@@ -72,6 +70,27 @@ def resident_bytes(c: Costs) -> Floats:
     )
 
 
+def _update_bytes(c: Costs, present: Floats) -> Num:
+    """What the optimizer's step holds beyond the persistent state."""
+    state, workload, update = c.state, c.workload, c.state.update
+
+    def largest_parameter() -> Num:
+        return (present * c.footprints.largest_parameter[:, None]).max(0)
+
+    if np.any(state.visiting):
+        # The state comes over in whole tensors.
+        one_tensor = np.minimum(STATE_BYTES * largest_parameter(), state.on_host)
+        update = update + np.maximum(state.visiting, one_tensor * (state.visiting > 0))
+    if not workload.stack.fused_kernels:
+        # Clipping makes an fp32 copy of one gradient at a time, or of this rank's part of them all.
+        update = update + np.minimum(4 * largest_parameter(), state.by_name["moments"] / 2)
+    if c.hardware.device == "cpu":
+        # gloo's reduce-scatter works on a copy of the whole gradient buffer.
+        gradients = np.maximum(*c.trained_parameters) * workload.grad_bytes
+        update = np.maximum(update, c.layouts.zero_stage * gradients)
+    return update
+
+
 def memory_parts(c: Costs) -> Floats:
     """Bytes, shape (parts, columns, layouts), in the order of `MemoryRegressor.PARTS`."""
     x, workload, state, present = c.layouts, c.workload, c.state, np.minimum(c.counts, 1)
@@ -93,25 +112,11 @@ def memory_parts(c: Costs) -> Floats:
     )
     transfers = np.einsum("kcn,kn->cn", np.minimum(c.stages.contents.crossings[:, FORWARD], 1), sent)
     transfers *= by_schedule(x, lambda schedule: schedule.receive_buffers(x, c.has_loss))
-    update = state.update
-    if np.any(state.visiting) or not workload.stack.fused_kernels:
-        largest = (present * c.footprints.largest_parameter[:, None]).max(0)
-    if np.any(state.visiting):
-        # The state comes over in whole tensors.
-        one_tensor = np.minimum(_STATE_BYTES * largest, state.on_host)
-        update = update + np.maximum(state.visiting, one_tensor * (state.visiting > 0))
-    if not workload.stack.fused_kernels:
-        # Clipping makes an fp32 copy of one gradient at a time, or of this rank's part of them all.
-        update = update + np.minimum(4 * largest, state.by_name["moments"] / 2)
-    if c.hardware.device == "cpu":
-        # gloo's reduce-scatter works on a copy of the whole gradient buffer.
-        update = np.maximum(update, x.zero_stage * np.maximum(*c.trained_parameters) * workload.grad_bytes)
-
     if c.layers.footprints.staging_bytes.any():
         staged = (present * c.footprints.staging_bytes[:, None]).max(0)
         moments = [each._replace(temporaries=each.temporaries + staged) for each in moments]
     fullest = moments[0]
-    for moment in (*moments[1:], _Moment(0, 0, update - transfers)):
+    for moment in (*moments[1:], _Moment(0, 0, _update_bytes(c, present) - transfers)):
         higher = moment.activations + moment.temporaries > fullest.activations + fullest.temporaries
         fullest = _Moment._make(np.where(higher, *pair) for pair in zip(moment, fullest, strict=True))
     temporaries = fullest.temporaries + transfers + _buffer_bytes(c, present)
@@ -153,9 +158,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
         first, middle, last = chunk_sizes(submodel.model.num_layers, x)
         # Listed chunks get their depth from `with_uneven_chunks`. Until then each is the stage's mean.
         first, middle, last = (np.where(x.lists_stages, layers / x.vpp, n) for n in (first, middle, last))
-    # With a second group of micro-batches, an interleaved end stage also has moments with one more pass of
-    # the first chunk, or none of the last, in place of another's.
-    takes_turns = (x.vpp > 1) & (c.micro_batches > x.pp) & (x.column("dualpipev") == 0)
+    takes_turns = by_schedule(x, lambda s: s.ends_take_turns(x.pp, c.micro_batches))
     of_first = by_schedule(x, lambda s: s.end_chunks_in_flight(x)[0]) + takes_turns * (first > middle)
     first_chunks = count[entry] * np.minimum(np.minimum(chunks, c.micro_batches), of_first)
     last_chunks = count[head] * np.minimum(chunks, by_schedule(x, lambda s: s.end_chunks_in_flight(x)[1]))

@@ -1,4 +1,4 @@
-"""What pairs of passes and dualpipev hold on a stage, beyond its chunks in flight."""
+"""What a schedule holds on a stage, beyond its chunks in flight."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,8 @@ import numpy as np
 
 from raysearch.cost.costs import Costs
 from raysearch.job.layouts import Floats, Num
-from raysearch.schedules import by_schedule
-from raysearch.schedules.paired import PAIRINGS, has_pairs
-
-# dualpipev's function keeps the outputs of its last three passes of the warm-up until it returns.
-_OUTPUTS_OF_THE_WARM_UP = 3
+from raysearch.schedules import are_usual, by_schedule
+from raysearch.schedules.paired import has_pairs
 
 
 class Beyond(NamedTuple):
@@ -28,13 +25,12 @@ class Beyond(NamedTuple):
 def beyond_chunks(c: Costs, body: list[int], head: int, in_layers: Floats, hidden_bytes: Num) -> Beyond:
     """`body` and `head` are kinds of layer. The stage's layers save `in_layers` of one micro-batch."""
     x, count, sizes, experts = c.layouts, c.counts, c.footprints, c.workload.model.experts
-    if not any(map(x.may_have, (*PAIRINGS, "dualpipev"))):
+    if are_usual(x):
         return Beyond()
-    is_dualpipev = x.column("dualpipev")
     saves = c.stages.contents.recomputed[body].sum(0) < count[body].sum(0)
     pairs = has_pairs(x) & (c.micro_batches > 1) & saves
     # In MindSpeed a chunk's output holds on to the gradient of its last layer's combined tokens.
-    outputs = x.column("moe_fb_overlap") * pairs * (1 + _OUTPUTS_OF_THE_WARM_UP * is_dualpipev)
+    outputs = x.column("moe_fb_overlap") * pairs * by_schedule(x, lambda schedule: schedule.outputs_held)
 
     # A column stands for a run of stages, and either end of it may hold the most.
     ends = np.array([c.stages.index, c.stages.index + np.maximum(c.stages.repeats - 1, 0)])
@@ -45,5 +41,5 @@ def beyond_chunks(c: Costs, body: list[int], head: int, in_layers: Floats, hidde
         # The other pass of a pair is past its attention before this one has freed anything.
         beside_a_layer=pairs * np.max([np.sign(count[k]) * sizes.leading_bytes[k] for k in body], 0),
         while_delayed=np.broadcast_to(delayed, ends.shape).max(0),
-        loss=is_dualpipev * ~has_pairs(x) * count[head] * sizes.saved_bytes[head],
+        loss=by_schedule(x, lambda schedule: schedule.holds_the_loss) * count[head] * sizes.saved_bytes[head],
     )

@@ -34,6 +34,12 @@ def chunk_sizes(num_layers: int, x: Layouts) -> tuple[Ints, Ints, Ints]:
     return first, middle, last
 
 
+def largest_chunk(model: Model, x: Layouts) -> Ints:
+    """In layers of the language model."""
+    sizes = stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x)
+    return np.asarray(np.max(sizes, 0))
+
+
 def chunk_ends(model: Model, x: Layouts) -> Ints:
     """How many layers lie in each chunk and before it, shape (layouts, chunks). An encoder's count too."""
     if model.vision:

@@ -25,11 +25,15 @@ def schedule_of(x: Layouts) -> Schedule:
     return next(schedule for schedule in reversed(SCHEDULES) if schedule.runs(x)[0])
 
 
+def are_usual(x: Layouts) -> bool:
+    """Whether they all have 1F1B or plain interleaving."""
+    return not any(map(x.may_have, (*PAIRINGS, "dualpipev")))
+
+
 def by_schedule(x: Layouts, question: Callable[[Schedule], Num]) -> Num:
     """For each layout, the answer of its own schedule."""
     answer = question(SCHEDULES[0])
-    is_usual = not any(map(x.may_have, (*PAIRINGS, "dualpipev")))
-    for schedule in SCHEDULES[1 : 2 if is_usual else None]:
+    for schedule in SCHEDULES[1 : 2 if are_usual(x) else None]:
         if (own := schedule.runs(x)).any():
             answer = np.where(own, question(schedule), answer)
     return answer

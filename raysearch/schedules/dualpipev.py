@@ -15,7 +15,7 @@ DOWN, UP = range(2)
 class DualPipeV(Schedule):
     """Without the forward-backward overlap, which also brings the linear layers whose gradients can wait."""
 
-    overlaps_sends = True
+    overlaps_sends = holds_the_loss = True
     delays_in_the_drain = False
 
     def runs(self, x: Layouts) -> Mask:
@@ -102,7 +102,9 @@ class DualPipeV(Schedule):
 class PairedDualPipeV(DualPipeV):
     """While the pipeline fills, a stage sends a gradient on before it computes the weights'."""
 
-    pairs = True
+    pairs, holds_the_loss = True, False
+    # Beside the latest, it keeps the last three of the warm-up until it returns.
+    outputs_held = 4
 
     def runs(self, x: Layouts) -> Mask:
         return super().runs(x) & has_pairs(x)

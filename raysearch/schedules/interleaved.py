@@ -28,6 +28,10 @@ class Interleaved(Schedule):
         # A second group of micro-batches enters the first chunk before the first group has left it.
         return 2 * x.pp - 1, 1
 
+    def ends_take_turns(self, pp: Num, micro_batches: Num) -> Num:
+        # It takes a second group of micro-batches.
+        return micro_batches > pp
+
     def least_depth(self, pp: int, vpp: int, micro_batches: Num, stage: Num) -> Num:
         # The first chunk has more than its share of the passes in flight, and may be nearly empty.
         chunks = self.in_flight(pp, vpp, micro_batches, stage)

@@ -33,6 +33,10 @@ class Schedule(ABC):
     """Whether a stage computes while it sends."""
     pairs: ClassVar[bool] = False
     """Whether a forward and a backward pass run together once the stage has warmed up."""
+    outputs_held: ClassVar[int] = 1
+    """How many finished passes' outputs its function still refers to while the stage alternates."""
+    holds_the_loss: ClassVar[bool] = False
+    """Whether another backward pass comes between the loss's forward and backward pass."""
 
     @abstractmethod
     def runs(self, x: Layouts) -> Mask:
@@ -68,6 +72,11 @@ class Schedule(ABC):
     def in_flight(self, pp: Num, vpp: Num, micro_batches: Num, stage: Num) -> Num:
         """The most forward passes of single chunks that await their backward pass."""
         return np.minimum(self.warm_up_passes(pp, vpp, micro_batches, stage) + 1, micro_batches * vpp)
+
+    def ends_take_turns(self, pp: Num, micro_batches: Num) -> Num:
+        """Whether an end stage also has moments with one more pass of the first chunk in flight, or none of
+        the last, in place of another chunk's."""
+        return False
 
     def least_depth(self, pp: int, vpp: int, micro_batches: Num, stage: Num) -> Num:
         """For at least how many micro-batches a stage holds its layers' activations, whatever the split."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from raysearch.job import Model
 from raysearch.job.layouts import FULL, Ints, Layouts, Mask
-from raysearch.job.stages import chunk_sizes, stage_sizes
+from raysearch.job.stages import largest_chunk
 from raysearch.space.legal import ranges
 
 RECOMPUTED = "recompute_num_layers"
@@ -14,12 +14,6 @@ ROWS_FOR_FREE = 2_000
 """Estimating one layout takes about as long as estimating this many."""
 
 Test = Callable[[Layouts], Mask]
-
-
-def largest_chunk(model: Model, x: Layouts) -> Ints:
-    """In layers of the language model."""
-    sizes = stage_sizes(model, x)[0].T if model.vision else chunk_sizes(model.num_layers, x)
-    return np.asarray(np.max(sizes, 0))
 
 
 def with_fewest(

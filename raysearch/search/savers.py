@@ -13,7 +13,8 @@ import numpy as np
 from raysearch.cost.estimator import Estimator
 from raysearch.job.dimension import keeps_to
 from raysearch.job.layouts import FULL, Ints, Layouts, Mask, Num
-from raysearch.search.layer_counts import RECOMPUTED, ROWS_FOR_FREE, largest_chunk, with_fewest
+from raysearch.job.stages import largest_chunk
+from raysearch.search.layer_counts import RECOMPUTED, ROWS_FOR_FREE, with_fewest
 from raysearch.space.legal import Space
 from raysearch.workload.features import LAYER_COUNTS
 

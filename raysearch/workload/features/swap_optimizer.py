@@ -14,7 +14,8 @@ from raysearch.workload.feature import Feature, Saver
 
 _FLAG, _TIMES, _SHARDED = "swap-optimizer", "swap-optimizer-times", "use-distributed-optimizer"
 _USUAL_TIMES = 16
-_STATE_BYTES = 12
+STATE_BYTES = 12
+"""Of one parameter: an fp32 weight and Adam's two moments."""
 
 
 class SwapOptimizer(Saver):
@@ -58,7 +59,7 @@ class SwapOptimizer(Saver):
                 _move_to_host(b, setting)
             for adam in [operator for operator in module.operators if operator.kind == "adam"]:
                 # A part comes only when the one before it has left, so the two ways take turns.
-                size_bytes = (_STATE_BYTES if b.element_bytes < 4 else 8) * adam.shape[0]
+                size_bytes = (STATE_BYTES if b.element_bytes < 4 else 8) * adam.shape[0]
                 b.host_link(size_bytes, Calls(forward=2 * setting))
 
 
