@@ -9,7 +9,11 @@ from raysearch.job.job import Dtype as Dtype
 from raysearch.job.job import Framework as Framework
 from raysearch.job.job import Job as Job
 from raysearch.job.job import Workload as Workload
+from raysearch.job.layer_kinds import LayerKind as LayerKind
 from raysearch.job.layout import Layout as Layout
+from raysearch.job.mixers import DeltaNet as DeltaNet
+from raysearch.job.mixers import Mamba as Mamba
+from raysearch.job.mixers import SparseAttention as SparseAttention
 from raysearch.job.model import Experts as Experts
 from raysearch.job.model import LatentAttention as LatentAttention
 from raysearch.job.model import Model as Model
