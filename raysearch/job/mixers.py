@@ -25,6 +25,15 @@ class DeltaNet(Value):
             raise ValueError(f"{self.key_heads} key heads do not divide {self.value_heads} value heads")
         return self
 
+    @property
+    def inner_size(self) -> int:
+        return self.value_heads * self.value_head_dim
+
+    @property
+    def projection_size(self) -> int:
+        """Queries, keys, values, the output's gate, and two numbers for each value head."""
+        return 2 * (self.key_heads * self.key_head_dim + self.inner_size + self.value_heads)
+
 
 class Mamba(Value):
     """Mamba 2, a state-space mixer."""
@@ -45,6 +54,15 @@ class Mamba(Value):
         if self.heads % self.groups:
             raise ValueError(f"{self.groups} groups do not divide {self.heads} Mamba heads")
         return self
+
+    @property
+    def inner_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def projection_size(self) -> int:
+        """The input, the output's gate, the state's two maps, and a time step for each head."""
+        return 2 * (self.inner_size + self.groups * self.state_size) + self.heads
 
 
 class SparseAttention(Value):

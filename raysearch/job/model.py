@@ -46,8 +46,11 @@ class Experts(Value):
     """Width to which tokens are projected before they are sent to the routed experts; null for none."""
     zero_count: Whole = Field(0, ge=0, le=4096)
     """Further experts that the router may choose, which compute nothing."""
+    shortcut: bool = False
+    """Whether a second mixer and a dense MLP follow in the same layer, and the routed experts' output skips
+    them, as in LongCat. The layer's first MLP is then given as its shared experts."""
 
-    _serialize = omit_when_unset("shared_gate", "latent_size", "zero_count")
+    _serialize = omit_when_unset("shared_gate", "latent_size", "zero_count", "shortcut")
 
     @model_validator(mode="after")
     def _consistent(self) -> "Experts":
