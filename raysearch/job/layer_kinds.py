@@ -31,11 +31,11 @@ class LayerKind(NamedTuple):
 
     @property
     def name(self) -> str:
-        """In reports. The usual layers go by their MLP alone."""
-        if self.mixer == "attention" and self.mlp != "none":
-            return self.mlp
-        parts = (self.mixer.replace("_", " "), "mlp" if self.mlp == "dense" else self.mlp)
-        return " and ".join(parts) if "none" not in parts else f"only {parts[parts[0] == 'none']}"
+        """It starts with the MLP, by which alone the usual layers go."""
+        mixer = self.mixer.replace("_", " ")
+        if "none" in self:
+            return f"{mixer if self.mlp == 'none' else self.mlp} only"
+        return self.mlp if mixer == "attention" else f"{self.mlp} with {mixer}"
 
 
 def repeated(pattern: Sequence[T], length: int) -> tuple[T, ...]:

@@ -58,6 +58,11 @@ class Experts(Value):
             raise ValueError("shared_gate needs shared experts; give shared_ffn_hidden_size")
         return self
 
+    @property
+    def choices(self) -> int:
+        """How many experts the router scores."""
+        return self.count + self.zero_count
+
 
 class LatentAttention(Value):
     """Multi-head latent attention (MLA). The model's head_dim is the part of a head without RoPE."""
@@ -192,7 +197,7 @@ class Model(Value):
             raise ValueError(f"RoPE needs an even head width, not {rotated}")
         if self.latent_attention and (self.kv_heads != heads or self.learned_positions):
             raise ValueError("latent attention takes neither query groups nor learned positions")
-        if experts and experts.topk > experts.count + experts.zero_count:
+        if experts and experts.topk > experts.count:
             raise ValueError(f"a token cannot visit {experts.topk} of {experts.count} experts")
         if experts and experts.leading_dense_layers >= self.num_layers:
             raise ValueError(
@@ -232,7 +237,7 @@ class Model(Value):
             raise ValueError("qk_norm_across_heads needs qk_norm")
         if self.sparse_attention and not self.latent_attention:
             raise ValueError("sparse attention needs latent_attention")
-        for name in ("sliding_window", "attention_gate", "qk_norm_across_heads", "positions"):
+        for name in ("attention_gate", "qk_norm_across_heads", "positions"):
             if self.latent_attention and getattr(self, name):
                 raise ValueError(f"latent attention with `{name}` is not described")
 
@@ -257,7 +262,7 @@ class Model(Value):
         """Each layer's mixer and MLP, without multi-token prediction."""
         mixers = self.mixers or (_default_mixer(vars(self)),)
         mlps = self.mlps or ("experts" if self.experts else "dense",)
-        return _layer_kinds(mixers, mlps, self._leading_dense_layers, self.num_layers)
+        return _layer_kinds(mixers, mlps, self.leading_dense_layers, self.num_layers)
 
     @property
     def mtp_kind(self) -> LayerKind:
@@ -283,10 +288,10 @@ class Model(Value):
     @property
     def layers_for_every_kind(self) -> int:
         """The fewest layers with which `shortened` keeps every kind that follows the leading dense layers."""
-        return len(set(self.layer_kinds[self._leading_dense_layers :]))
+        return len(set(self.layer_kinds[self.leading_dense_layers :]))
 
     @property
-    def _leading_dense_layers(self) -> int:
+    def leading_dense_layers(self) -> int:
         return self.experts.leading_dense_layers if self.experts else 0
 
     def padded_vocab_size(self, tp: Any) -> Any:
@@ -315,7 +320,7 @@ class Model(Value):
             # With two layers or more, the encoder keeps one of each kind.
             full = (depth - 1,) if depth > 1 and vision.full_attention_layers else ()
             vision = vision.replace(num_layers=depth, full_attention_layers=full)
-        kinds = sample(self.layer_kinds[self._leading_dense_layers :], num_layers)
+        kinds = sample(self.layer_kinds[self.leading_dense_layers :], num_layers)
         return self.with_layers(kinds).replace(mtp_layers=0, vision=vision)
 
 

@@ -1,9 +1,11 @@
 """A job as a sequence of sub-models. A text-only job is a sequence of one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
+from raysearch.errors import InputError
 from raysearch.job.job import Workload
 from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Layouts
@@ -59,6 +61,8 @@ def submodels(workload: Workload) -> tuple[SubModel, ...]:
         language = "frozen"
     lengths = Lengths.of(workload)
     longest = workload.replace(seq_length=lengths.longest) if lengths.vary else workload
+    if (model := with_layer_words(workload.model, kept)) is not workload.model:
+        longest = longest.replace(model=model)
     found = [SubModel("language", longest, language, language)]
     if vision:
         features = [word for word in workload.stack.features if word not in _OF_THE_LANGUAGE_MODEL]
@@ -69,6 +73,24 @@ def submodels(workload: Workload) -> tuple[SubModel, ...]:
         )
         found.append(SubModel("encoder", own, encoder, projector, vision))
     return tuple(found)
+
+
+def with_layer_words(model: Model, kept: Mapping[str, Any]) -> Model:
+    """The model with what the job's features say of its layers, so that both are described alike."""
+    changes: dict[str, Any] = {}
+    if "post_norm" in kept:
+        changes["post_norms"] = True
+    if "capped_logits" in kept:
+        changes["capped_logits"] = True
+    if "alibi" in kept and not model.latent_attention:
+        changes |= {"positions": "alibi", "learned_positions": None}
+    mixers = [kind.mixer for kind in model.layer_kinds]
+    if (window := kept.get("sliding_window")) and "attention" in mixers and not model.sliding_window:
+        if not isinstance(window, int):
+            raise InputError(f"sliding-window is {window}: should be a number of tokens")
+        changes["sliding_window"] = min(window, 2**24)
+        changes["mixers"] = ["window" if mixer == "attention" else mixer for mixer in mixers]
+    return model.replace(**changes) if changes else model
 
 
 def _mode(frozen: bool, before: Mode) -> Mode:

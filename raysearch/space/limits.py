@@ -28,7 +28,7 @@ def _shortfalls(w: Workload, x: Layouts) -> tuple[Num, Num]:
 def _stage_beyond_dense(w: Workload, x: Layouts) -> Num:
     """A stage's mean layers less the leading dense ones, both with the no-op layers that fill a chunk."""
     first, middle, last = chunk_sizes(w.model.num_layers, x)
-    dense, mean = w.model.dense_layers, w.model.num_layers // x.pp
+    dense, mean = w.model.leading_dense_layers, w.model.num_layers // x.pp
     padded = middle * x.vpp - dense - (dense > first) * (middle - first)
     is_padded = (x.vpp > 1) | ((mean <= dense) & (np.maximum(first, last) <= middle))
     beyond = np.where(is_padded, padded, mean - dense)

@@ -1,5 +1,7 @@
 """Fills a block. It knows the sizes that all the modules of a layer share."""
 
+from collections.abc import Callable
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +31,8 @@ class Builder:
     """All that is added goes to `module`. Sizes are elements of the job's dtype unless they say bytes."""
 
     module: Module
+    window: int | None = None
+    """The tokens that this block's attention sees, if not all."""
 
     def __init__(self, workload: Workload, x: Layouts, trained: bool = True) -> None:
         """`x` comes from `SubModel.layouts`."""
@@ -60,6 +64,13 @@ class Builder:
     def product_calls(self) -> Calls:
         """Of a product with a weight. A frozen weight needs no gradient."""
         return Calls(1, 1, int(self.trained))
+
+    def at_width(self, hidden_size: int) -> "Builder":
+        """It fills the same block, for a stretch in which tokens have another width."""
+        other = copy(self)
+        other.model = self.model.model_copy(update={"hidden_size": hidden_size})
+        other.hidden = self.own_tokens * hidden_size
+        return other
 
     def begin(self, name: str, kind: str = "other", *inputs: Tensor) -> None:
         self.module = Module(name, kind, list(inputs))
@@ -166,3 +177,7 @@ class Builder:
                         # The output is computed again, and then copied to where the first one was.
                         tensor.elements = tensor.elements + 2 * output.elements * output.kept * where
                 output.kept = np.logical_and(output.kept, np.logical_not(where))
+
+
+Describe = Callable[[Builder], None]
+"""Fills the block of one sublayer."""

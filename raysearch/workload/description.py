@@ -1,6 +1,6 @@
 """A model as a list of layers. Time, memory, FLOPs, probes and the report all read this one description."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
@@ -8,11 +8,12 @@ from typing import Literal
 import numpy as np
 
 from raysearch.job import Model, Workload
+from raysearch.job.layer_kinds import LayerKind, Mixer, Mlp
 from raysearch.job.layouts import Floats, Layouts, columns_read
 from raysearch.job.presets import PRESETS
 from raysearch.job.submodels import Mode, SubModel, submodels
 from raysearch.workload.block import Block, Calls
-from raysearch.workload.builder import Builder
+from raysearch.workload.builder import Builder, Describe
 from raysearch.workload.features import with_features
 from raysearch.workload.features.precision import bf16_layers
 from raysearch.workload.footprint import footprint
@@ -20,11 +21,26 @@ from raysearch.workload.layers.attention import Attention
 from raysearch.workload.layers.experts import routed_experts, router_and_shared_experts
 from raysearch.workload.layers.latent_attention import latent_attention
 from raysearch.workload.layers.mlp import dense_mlp
+from raysearch.workload.layers.sliding_window import Windowed, narrow_to_window
 from raysearch.workload.layers.vision import PatchEmbedding, Projector
 from raysearch.workload.layers.vocabulary import Embedding, Loss, mtp_projection, vocab_rows
 from raysearch.workload.operators import KINDS
 
-Describe = Callable[[Builder], None]
+
+def _attention(b: Builder) -> None:
+    (latent_attention if b.model.latent_attention else Attention())(b)
+
+
+_MIXERS: Mapping[Mixer, tuple[Describe, ...]] = {
+    "attention": (_attention,),
+    "window": (Windowed(_attention),),
+    "none": (),
+}
+_MLPS: Mapping[Mlp, tuple[Describe, ...]] = {
+    "dense": (dense_mlp,),
+    "experts": (router_and_shared_experts, routed_experts),
+    "none": (),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,8 @@ class Sublayer:
         b = Builder(self.submodel.workload, x, trained=self.mode == "trained")
         self.describe(b)
         block = with_features(b)
+        if b.window:
+            narrow_to_window(block, b.window)
         if self.mode == "forward only":
             for module in block:
                 for work in module.work:
@@ -73,7 +91,6 @@ class Layer:
     role: Literal["entry", "body", "head"]
     """A sub-model's entry lies with its first layer, and its head with its last."""
     submodel: SubModel
-    trained: bool
     sublayers: tuple[int, ...]
     """Their places in `Description.sublayers`."""
 
@@ -101,18 +118,18 @@ class _In16Bits:
         self.describe(b)
 
 
+def _sublayers(kind: LayerKind) -> tuple[Describe, ...]:
+    return _MIXERS[kind.mixer] + _MLPS[kind.mlp]
+
+
 def _language_layers(workload: Workload) -> list[tuple[str, tuple[Describe, ...]]]:
     """The entry, each layer and the head, as the name of its kind and its sublayers."""
     model, (first, last) = workload.model, bf16_layers(workload)
-    attention: Describe = latent_attention if model.latent_attention else Attention()
-    layers: list[tuple[str, tuple[Describe, ...]]] = [("dense", (attention, dense_mlp))] * model.dense_layers
-    layers += [("experts", (attention, router_and_shared_experts, routed_experts))] * (
-        model.num_layers - model.dense_layers
-    )
+    layers = [(kind.name, _sublayers(kind)) for kind in model.layer_kinds]
     mtp: tuple[Describe, ...] = (
         Embedding(owns_weight=False),
         mtp_projection,
-        *layers[-1][1],
+        *_sublayers(model.mtp_kind),
         Loss(owns_weight=False),
     )
     again = tuple(map(_Repeated, mtp)) if model.mtp_repeated else mtp
@@ -174,7 +191,7 @@ def describe(workload: Workload) -> Description:
             role, mode = ("head", sub.head_mode) if name == listed[-1][0] else (role, sub.mode)
             own = tuple(sublayers.setdefault(Sublayer(part, sub, mode), len(sublayers)) for part in parts)
             found = [n for n, each in enumerate(listed, start - 1) if each[0] == name]
-            places[Layer(name, role, sub, mode == "trained", own)] = np.clip(found, start, end - 1).tolist()
+            places[Layer(name, role, sub, own)] = np.clip(found, start, end - 1).tolist()
         start = end
     table = np.array([np.bincount(np.add(found, 1), minlength=start + 1) for found in places.values()])
     return Description(workload, list(sublayers), list(places), table.cumsum(1).astype(float))
@@ -192,7 +209,7 @@ def parameter_count(model: Model) -> int:
     table, padded = (rows * model.hidden_size for rows in (model.vocab_size, vocab_rows(model, 1)))
     total += table * (1 if model.tied_embeddings else 2) - 2 * padded
     if model.experts and model.experts.router_bias:
-        total += model.experts.count * (model.num_layers - model.dense_layers)
+        total += model.experts.choices * model.expert_layers
     return round(float(total)) + model.minor_parameters
 
 

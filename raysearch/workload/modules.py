@@ -5,9 +5,14 @@ from raysearch.workload.block import Calls, Tensor
 from raysearch.workload.builder import BOTH_PASSES, Builder
 
 
-def norm(b: Builder, name: str, rows: Num, width: int, saves_input: bool = True) -> Tensor:
+def norm(b: Builder, name: str, rows: Num, width: Num, saves_input: bool = True) -> Tensor:
     source = b.tensor(f"{name} input", rows * width, kept=saves_input)
     b.begin(name, "norm", source)
+    _normalise(b, name, source, rows, width)
+    return b.tensor(name, source.elements)
+
+
+def _normalise(b: Builder, name: str, source: Tensor, rows: Num, width: Num) -> None:
     unfused = b.model.norm == "rms" and b.npu and not b.npu.rms_norm
     b.operator("unfused_rms_norm" if unfused else f"{b.model.norm}_norm", (rows, width))
     b.weight(width, copies=1 if b.model.norm == "rms" else 2)
@@ -19,7 +24,6 @@ def norm(b: Builder, name: str, rows: Num, width: int, saves_input: bool = True)
     else:
         b.save(source)
         b.temporary(2 * source.elements + b.hidden)
-    return b.tensor(name, source.elements)
 
 
 def bias(b: Builder, rows: Num, width: Num) -> None:
@@ -74,7 +78,11 @@ def activation(b: Builder, name: str, source: Tensor, rows: Num, width: Num, exp
     # MindSpeed's grouped experts call the kernel themselves.
     is_plain = "activation" in b.options.unfused and not (routed and npu_swiglu and npu_swiglu.grouped_matmul)
     fused = not is_plain and (npu_swiglu.swiglu if npu_swiglu else b.options.fused_kernels)
-    if fused and npu_swiglu:
+    if b.model.activation == "relu2" and (b.npu or not fused):
+        # A ReLU and a power, whose derivative is three kernels.
+        b.elementwise(2 * size, 5 * size, count=2 * experts)
+        b.elementwise(2 * size * routed, 10 * size * routed, experts)
+    elif fused and npu_swiglu:
         if routed and not npu_swiglu.grouped_matmul:
             # Experts that take turns run Megatron's weighted SwiGLU, which MindSpeed does not fuse.
             b.operator("swiglu", (rows, width), BOTH_PASSES.times(experts))
@@ -100,6 +108,9 @@ def activation(b: Builder, name: str, source: Tensor, rows: Num, width: Num, exp
         # A GELU that is written out keeps three of its terms as well.
         copies = 1 + routed + (3 if "gelu" in b.options.unfused else 0)
         b.save(Tensor(f"{name} gate", copies * size * experts, source.precision, routed=routed))
+    if routed and not b.model.gated:
+        # Only the gated functions have a kernel that also applies the routing weights.
+        b.save(Tensor(f"{name} before the routing weights", size * experts, source.precision, routed=True))
     if fused or is_plain or not b.model.gated:
         b.temporary((1 + inputs) * size * experts + b.hidden)
     else:
@@ -125,6 +136,8 @@ def rope(b: Builder, name: str, heads: Num, width: int) -> None:
 
 def residual(b: Builder) -> None:
     b.begin("residual")
+    if b.model.post_norms:
+        _normalise(b, "post norm", b.tensor("post norm input", b.hidden), b.own_tokens, b.model.hidden_size)
     b.elementwise(3 * b.hidden, 3 * b.hidden)
     dropout(b)
 

@@ -49,7 +49,9 @@ def step_end(workload: Workload, x: Layouts, dense: Num, experts: Num, shared: N
     b.collective("all_reduce", ends, b.tensor("embedding", shared, precision), Calls(forward=shared > 0))
     b.collective("all_reduce", Group("dp", x.tp * x.pp, 1), b.tensor("gradient norm", 1, "fp32"), ONCE)
     # With sequence parallelism each rank has only its own tokens' gradients of norms and routers.
-    small = model.num_layers / x.pp * (2 + (model.experts.count if model.experts else 0)) * model.hidden_size
+    norms = sum(part != "none" for kind in model.layer_kinds for part in kind) * (1 + model.post_norms)
+    routers = model.expert_layers * model.experts.choices if model.experts else 0
+    small = (norms + routers) / x.pp * model.hidden_size
     b.collective("all_reduce", b.tp_group, b.tensor("norms", small, precision), Calls(forward=b.sp))
     b.begin("gather weights", "gather weights")
     return with_features(b)

@@ -20,31 +20,6 @@ def _kernels(b: Builder) -> list[Operator]:
     return [operator for operator in b.module.operators if operator.kind == "attention"]
 
 
-class SlidingWindow(Feature):
-    """Every layer attends to this many tokens before each: `--sliding-window` or `--window-size`."""
-
-    name = "sliding_window"
-    changes_training = True
-    is_switch = False
-    also_reads = ("sliding-window", "window-size")
-    not_modelled_with = ("window-attn-skip-freq",)
-    acts_on = ("core attention",)
-
-    def read(self, args: Arguments, layout: Layout) -> int:
-        before = (args.get("sliding-window") or args.get("window-size") or "").partition(",")[0]
-        return int(before) if before.isascii() and before.isdecimal() and len(before) < 8 else 0
-
-    def transform(self, b: Builder, setting: Num) -> None:
-        """The band is cut into pieces of the window's length, which see as many keys as it does."""
-        for kernel in _kernels(b):
-            batch, heads, kv_heads, queries, keys, width = kernel.shape
-            window = np.minimum(setting, keys)
-            seen = np.minimum(keys - queries / 2, window * (1 - window / (2 * keys)))
-            pieces = np.ceil(queries / window)
-            queries = np.ceil(queries / pieces)
-            kernel.shape = (batch * pieces, heads, kv_heads, queries, np.ceil(seen + queries / 2), width)
-
-
 class DocumentPositions(Feature):
     """`--reset-position-ids` by itself. MindSpeed-LLM's releases until 2025 take it to mean `packed`."""
 

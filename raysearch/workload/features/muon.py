@@ -43,7 +43,9 @@ class _Matrix(NamedTuple):
 
 def _matrices(b: Builder) -> Iterator[_Matrix]:
     model, hidden, heads = b.model, b.model.hidden_size, b.model.num_attention_heads
-    layers, width, gates = model.num_layers + model.mtp_layers, model.head_width, 2 if model.gated else 1
+    kinds = model.layer_kinds + (model.mtp_kind,) * model.mtp_layers
+    # Other mixers are taken to have matrices like attention's.
+    layers, width = sum(kind.mixer != "none" for kind in kinds), model.head_width
     if latent := model.latent_attention:
         if latent.q_lora_rank:
             yield _Matrix(layers, hidden, latent.q_lora_rank)
@@ -55,15 +57,20 @@ def _matrices(b: Builder) -> Iterator[_Matrix]:
         # The projection to queries, keys and values is taken apart.
         yield _Matrix(2 * layers, hidden, heads * width)
         yield _Matrix(2 * layers, hidden, model.kv_heads * width)
-    sparse = layers - model.dense_layers if model.experts else 0
-    for factor in (gates, 1):
-        yield _Matrix(layers - sparse, hidden, factor * model.ffn_hidden_size)
+    dense, sparse = (sum(kind.mlp == mlp for kind in kinds) for mlp in ("dense", "experts"))
+    for factor in (2 if model.gated else 1, 1):
+        yield _Matrix(dense, hidden, factor * model.ffn_hidden_size)
         if experts := model.experts:
             if experts.shared_ffn_hidden_size:
                 yield _Matrix(sparse, hidden, factor * experts.shared_ffn_hidden_size)
             local = experts.count / b.x.ep
             joined = local if _joins_experts(b.workload) else 1
-            yield _Matrix(sparse * local / joined, hidden, factor * experts.ffn_hidden_size * joined, True)
+            yield _Matrix(
+                sparse * local / joined,
+                experts.latent_size or hidden,
+                factor * experts.ffn_hidden_size * joined,
+                True,
+            )
 
 
 def _joins_experts(workload: Workload) -> bool:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raysearch.job.layouts import Num
 from raysearch.workload.block import Calls
-from raysearch.workload.builder import Builder
+from raysearch.workload.builder import BOTH_PASSES, Builder
 from raysearch.workload.layers.core_attention import CoreAttention, attend
 from raysearch.workload.modules import bias, column_linear, norm, residual, rope
 
@@ -18,7 +19,7 @@ class Attention:
     def __call__(self, b: Builder) -> None:
         model, width, length = b.model, b.model.head_width, b.workload.seq_length
         heads, kv_heads = model.num_attention_heads / b.tp, np.maximum(model.kv_heads / b.tp, 1)
-        all_width = (model.num_attention_heads + 2 * model.kv_heads) * width
+        all_width = ((1 + model.attention_gate) * model.num_attention_heads + 2 * model.kv_heads) * width
         normed = norm(b, "input norm", b.own_tokens, model.hidden_size)
         column_linear(b, "qkv", normed, model.hidden_size, all_width / b.tp)
         if model.linear_bias or model.qkv_bias:
@@ -37,22 +38,22 @@ class Attention:
         if model.qk_norm:
             b.save(b.tensor("qkv", projection))
             b.save(b.tensor("query before its norm", query), query_copied)
-            norm(b, "query norm", b.tokens * heads, width, saves_input=False)
-            norm(b, "key norm", b.tokens * kv_heads, width, saves_input=False)
-        if rotated := not model.learned_positions:
+            _head_norm(b, "query norm", heads)
+            _head_norm(b, "key norm", kv_heads)
+        if rotated := model.has_rope:
             rope(b, "query rope", heads, width)
             rope(b, "key rope", kv_heads, width)
 
         # Queries, keys and values are views that keep the whole projection alive, until one is rewritten.
         rewritten = rotated or model.qk_norm
-        query_is_view = ~query_copied & (not rewritten)
+        # torch_npu's kernel takes all heads as one dimension, and so keeps copies of all three.
+        copied = (kv_heads > 1) & bool(b.npu and b.options.flash_attention)
+        query_is_view = ~query_copied & ~copied & (not rewritten)
         queries = [
             b.tensor("qkv", projection, kept=query_is_view),
             b.tensor("query", query, kept=~query_is_view),
         ]
         keys_values = [b.tensor("qkv", projection), b.tensor("key", key, kept=rewritten)]
-        # torch_npu's kernel takes all heads as one dimension, and so keeps copies of keys and values.
-        copied = (kv_heads > 1) & bool(b.npu and b.options.flash_attention)
         in_kernel = [
             b.tensor("qkv", projection, kept=~copied),
             b.tensor("key", key, kept=copied | rewritten),
@@ -66,3 +67,11 @@ class Attention:
         )
         attend(b, core, queries + keys_values)
         residual(b)
+
+
+def _head_norm(b: Builder, name: str, heads: Num) -> None:
+    if b.model.qk_norm_across_heads:
+        norm(b, name, b.tokens, heads * b.model.head_width, saves_input=False)
+        b.collective("all_reduce", b.tp_group, b.tensor("sums", b.tokens, "fp32"), BOTH_PASSES)
+    else:
+        norm(b, name, b.tokens * heads, b.model.head_width, saves_input=False)

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from raysearch.job.layouts import Num
 from raysearch.workload.block import Calls, Tensor
 from raysearch.workload.builder import BOTH_PASSES, Builder
-from raysearch.workload.modules import row_linear
+from raysearch.workload.layers.alibi import alibi
+from raysearch.workload.layers.gates import output_gate
+from raysearch.workload.layers.sinks import join_sinks, sinks
+from raysearch.workload.layers.soft_capping import soft_cap
+from raysearch.workload.modules import bias, row_linear
 
 NAME = "core attention"
 
@@ -42,12 +46,17 @@ class CoreAttention:
         joins_spans = bool(
             self.span and b.workload.seq_length > self.span and b.workload.seq_length % self.span
         )
+        # The built-in trainer has a kernel for windows only on an NPU. Elsewhere it goes piece by piece.
+        has_kernel = b.options.fused_kernels or b.npu
+        joins_spans |= bool(b.window and b.window < b.workload.seq_length and not has_kernel)
         pads_values = self.kernel_value_width != self.value_width
         is_saved_next = b.trained or b.options.flash_attention
         copied = self.copies_output | (pads_values or joins_spans or not is_saved_next)
         b.save(b.tensor("kernel output", output), copied & b.options.flash_attention)
         b.temporary(temporaries + query + output + b.hidden)
         b.save(b.tensor(NAME, output), copied ^ True)
+        if b.model.positions == "alibi":
+            alibi(b, self.heads)
 
     def keys_values(self, b: Builder) -> Num:
         return b.tokens * self.kv_heads * (self.width + self.kernel_value_width)
@@ -75,6 +84,10 @@ class CoreAttention:
             # Both factors are activations, so each gets a gradient.
             calls = Calls(forward=self.calls, input_gradient=2 * self.calls)
             b.operator("batched_matmul", (matrices, self.queries, inner, outer), calls)
+        if b.model.capped_scores:
+            soft_cap(b, "scores", scores)
+        if b.model.attention_sinks:
+            join_sinks(b, scores)
         # Softmax, and dropout with its one-byte mask.
         moved = scores * (2 + b.options.dropout * (2 + 1 / b.element_bytes))
         b.elementwise(moved)
@@ -90,8 +103,13 @@ class CoreAttention:
 
 def attend(b: Builder, core: CoreAttention, inputs: Sequence[Tensor]) -> None:
     """Core attention, and then the output projection."""
+    if b.model.attention_sinks:
+        sinks(b, core.heads)
     b.begin(NAME, NAME, *inputs)
     b.module.config = core
     core.describe(b)
     width = core.heads * core.value_width
-    row_linear(b, "output projection", b.tensor(NAME, b.tokens * width), width)
+    output = b.tensor(NAME, b.tokens * width)
+    row_linear(b, "output projection", output_gate(b, output) if b.model.attention_gate else output, width)
+    if b.model.projection_bias and not b.model.linear_bias:
+        bias(b, b.own_tokens, b.model.hidden_size)

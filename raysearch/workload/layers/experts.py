@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+from raysearch.job import Experts
 from raysearch.job.layouts import Num
 from raysearch.workload.block import Calls, Tensor
 from raysearch.workload.builder import Builder
 from raysearch.workload.layers.dispatch import dispatch, small_kernels
+from raysearch.workload.layers.gates import shared_expert_gate
+from raysearch.workload.layers.latent_experts import from_latent, to_latent
 from raysearch.workload.layers.mlp import feed_forward
 from raysearch.workload.layers.routing import busiest_load, expert_degrees, is_padded
-from raysearch.workload.modules import activation, norm, residual
+from raysearch.workload.modules import activation, bias, norm, residual
 
 # Scoring, choosing, and the balancing loss, counted in Megatron's router.
 _ROUTER_KERNELS = Calls(forward=24, input_gradient=12)
@@ -21,22 +24,39 @@ def router_and_shared_experts(b: Builder) -> None:
     if experts.shared_ffn_hidden_size:
         feed_forward(b, normed, experts.shared_ffn_hidden_size)
         b.elementwise(3 * b.hidden, 3 * b.hidden)
+    if experts.shared_gate:
+        shared_expert_gate(b, normed)
     b.begin("router", "router", normed)
-    b.operator("linear", (b.own_tokens, hidden_size, experts.count), b.product_calls)
-    b.weight(hidden_size * experts.count)
+    b.operator("linear", (b.own_tokens, hidden_size, experts.choices), b.product_calls)
+    b.weight(hidden_size * experts.choices)
+    if b.model.linear_bias:
+        bias(b, b.own_tokens, experts.choices)
     small_kernels(b, _ROUTER_KERNELS)
     if "router" in b.options.unfused:
         b.elementwise(3 * b.hidden, 3 * b.hidden)
         b.save(b.tensor("router input in fp32", normed.elements, "fp32"), b.trained)
     else:
         b.save(normed, b.trained)
+    if experts.latent_size:
+        to_latent(b, normed, experts.latent_size)
 
 
 def routed_experts(b: Builder) -> None:
-    experts, hidden_size = b.model.experts, b.model.hidden_size
+    experts = b.model.experts
     assert experts
-    (ep, etp), load = expert_degrees(b), busiest_load(b, experts)
-    local, rows = experts.count / ep, b.own_tokens * experts.topk * etp * load.now
+    load = busiest_load(b, experts)
+    _there_and_back(b.at_width(experts.latent_size or b.model.hidden_size), experts, load.now)
+    if experts.latent_size:
+        from_latent(b, experts.latent_size)
+    residual(b)
+    _save_lasting_load(b, load.lasting / load.now)
+
+
+def _there_and_back(b: Builder, experts: Experts, load: Num) -> None:
+    (ep, etp), hidden_size = expert_degrees(b), b.model.hidden_size
+    # A visit to an expert that computes nothing goes nowhere.
+    visits = experts.topk * experts.count / experts.choices
+    local, rows = experts.count / ep, b.own_tokens * visits * etp * load
     tokens = Tensor("dispatched tokens", rows * hidden_size, b.workload.dtype, routed=True)
     dispatch(b, experts, tokens)
     if b.workload.is_narrow and not b.npu and b.kept.get("dispatcher") != "hybridep":
@@ -61,8 +81,6 @@ def routed_experts(b: Builder) -> None:
         # The experts' outputs are joined, and so are their inputs' gradients.
         b.elementwise(2 * tokens.elements, 2 * tokens.elements, count=local > 1)
     b.temporary((experts.topk + 2) * b.hidden)
-    residual(b)
-    _save_lasting_load(b, load.lasting / load.now)
 
 
 def _save_lasting_load(b: Builder, share: Num) -> None:
@@ -91,6 +109,10 @@ def _expert_linear(b: Builder, name: str, source: Tensor, shape: tuple[Num, Num,
         _launch_each_expert(b, shape[0])
     b.save(source, b.trained)
     gradient = b.weight(shape[2] * shape[3], copies=shape[0], of_experts=True, in_matmul=True)
+    if b.model.linear_bias:
+        outputs = shape[0] * shape[1] * shape[3]
+        b.weight(shape[3], copies=shape[0], of_experts=True)
+        b.elementwise(2 * outputs, outputs if b.trained else 0)
     # One product gives the gradients of all the experts at once.
     return gradient * shape[0] if _grouped(b) and b.options.fused_kernels else gradient
 

@@ -6,6 +6,7 @@ from raysearch.job import Model
 from raysearch.job.layouts import Num
 from raysearch.workload.block import Calls
 from raysearch.workload.builder import Builder
+from raysearch.workload.layers.soft_capping import soft_cap
 from raysearch.workload.modules import column_linear, dropout, norm
 
 _LONGEST_NPU_ROW = 65_535
@@ -55,6 +56,8 @@ class Loss:
             # The backward products rearrange rows that are too long, and read them several times.
             b.elementwise(0, 4 * logits.elements, count=2 * (vocab > _LONGEST_NPU_ROW))
         b.begin("cross entropy", "cross entropy", logits)
+        if b.model.capped_logits:
+            soft_cap(b, "logits", logits.elements)
         fused, compiled = b.options.fused_cross_entropy, b.options.compiled_cross_entropy
         if fused:
             b.elementwise(3 * logits.elements, 2 * logits.elements)
