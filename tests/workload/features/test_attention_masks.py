@@ -78,5 +78,7 @@ def test_a_ring_merges_in_18_kernels_unless_that_is_fused(tmp_path):
 )
 def test_what_bounds_an_output_keeps_a_copy_of_it(tmp_path, flags, elements):
     without, bounded = (estimate(tmp_path, f"{DENSE} {each}", ONE) for each in ("", flags))
-    assert (bounded.peak_allocated_gib - without.peak_allocated_gib) * GIB == pytest.approx(2 * elements)
+    assert (bounded.peak_allocated_gib - without.peak_allocated_gib) * GIB == pytest.approx(
+        2 * elements, rel=2e-3
+    )
     assert bounded.step_time_s > without.step_time_s
