@@ -1,10 +1,12 @@
 """`raysearch inspect`: what was understood of an input."""
 
+from collections import Counter
 from typing import Any
 
 from raysearch.frameworks.options import options_of
 from raysearch.frameworks.secrets import Secrets
 from raysearch.inputs.request import Request
+from raysearch.job import Model
 from raysearch.job.arguments import Arguments
 from raysearch.journal.allow_list import each_text
 from raysearch.workload.description import parameter_count
@@ -16,6 +18,23 @@ def _features(request: Request) -> list[str]:
     if launch := request.launch:
         own = options_of(Arguments(launch.args, launch.unknowns), request.framework or "megatron").features
     return list(dict.fromkeys((*own, *request.words)))
+
+
+def _layers(model: Model) -> dict[str, int]:
+    """How many layers there are of each kind, without multi-token prediction."""
+    words = {
+        "attention": "latent attention" if model.latent_attention else "attention",
+        "window": "sliding-window attention",
+        "sparse": "sparse attention",
+        "sparse_shared": "sparse attention without an indexer",
+        "delta_net": "gated delta net",
+        "dense": "MLP",
+    }
+    return dict(
+        Counter(
+            " + ".join(words.get(part, part) for part in kind if part != "none") for kind in model.layer_kinds
+        )
+    )
 
 
 def inspect(request: Request, notes: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -30,6 +49,7 @@ def inspect(request: Request, notes: tuple[str, ...] = ()) -> dict[str, Any]:
     understood = {
         "name": request.name,
         "model": request.model.model_dump() | sizes,
+        "layers": _layers(request.model),
         "seq_length": request.seq_length,
         "global_batch_size": request.global_batch_size,
         "world_size": world_size or (layout.world_size if layout and not launch else None),

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from raysearch.errors import InputError
-from raysearch.inputs.families import FAMILIES, Config
-from raysearch.inputs.vision_families import VISION_FAMILIES
+from raysearch.inputs.families.config import MEASURE_IT, Config
+from raysearch.inputs.families.language import LANGUAGE_FAMILIES, read_language
+from raysearch.inputs.families.vision import VISION_FAMILIES
 from raysearch.job import Model
 from raysearch.text_files import read_json, validated
 
@@ -37,12 +38,7 @@ def read_model(reference: str, base: Path = Path()) -> NamedModel:
     family = config.fields.get("model_type")
     if not isinstance(family, str):
         raise InputError(f"{config.source} has no model_type, so it is not a Hugging Face model config")
-    if family not in (known := {**FAMILIES, **VISION_FAMILIES}):
-        raise InputError(
-            f"{config.source}: {family!r} is an architecture that raysearch does not model. It knows "
-            f"{', '.join(known)}; a job file can describe another under `model:`."
-        )
-    model = _model(config, known[family](config))
+    model = _model(config, _fields(config, family))
     if config.defaulted:
         defaults = ", ".join(f"{key}={json.dumps(value)}" for key, value in config.defaulted.items())
         config.notes.insert(
@@ -51,11 +47,22 @@ def read_model(reference: str, base: Path = Path()) -> NamedModel:
     return NamedModel(name, model, tuple(config.notes))
 
 
+def _fields(config: Config, family: str) -> dict[str, Any]:
+    if family in LANGUAGE_FAMILIES:
+        return read_language(config, family)
+    if family in VISION_FAMILIES:
+        return VISION_FAMILIES[family](config)
+    raise InputError(
+        f"{config.source}: {family!r} is an architecture that raysearch does not model. {MEASURE_IT}. "
+        "Or describe its layers under `model:` in a job file"
+    )
+
+
 def _model(config: Config, fields: dict[str, Any]) -> Model:
     """A config with no size at all names its family's default model. Any other has to give every size."""
     if not (config.given and config.missing):
         return validated(Model, fields, config.source)
-    lack = f"{config.source} has no {', '.join(config.missing)}, and a size is never guessed. Add it"
+    lack = config.lacks(*config.missing)
     try:
         validated(Model, fields, "")
     except InputError as error:

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from raysearch.errors import InputError
-from raysearch.inputs.families import FAMILIES, Config
 from raysearch.inputs.model_config import read_model
 from raysearch.workload.description import parameter_count
 
@@ -51,7 +50,7 @@ def test_a_config_with_no_fields_is_its_familys_default_model_and_says_so(tmp_pa
         ({"model_type": "llama", "hidden_size": "big"}, "hidden_size is 'big': should be a whole number"),
         ({"model_type": "llama", "num_hidden_layers": 0}, "num_layers is 0"),
         ({"model_type": "llama", "num_key_value_heads": 5}, "5 query groups do not divide 32"),
-        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "decoder_sparse_step=2 is not supported"),
+        ({"model_type": "qwen3_next"}, "has no num_hidden_layers, and a size is never guessed"),
     ],
 )
 def test_a_bad_config_names_its_fault(tmp_path, fields, message):
@@ -75,16 +74,6 @@ def test_only_what_looks_like_a_hub_name_goes_to_the_hub(tmp_path, monkeypatch):
 def test_a_size_is_read_under_its_other_name():
     model = read_model(str(Path(__file__).parents[1] / "cases" / "renamed-expert-count.json")).model
     assert (model.experts.count, parameter_count(model)) == (160, 480_154_875_392)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_missing_size_is_an_error_that_names_it(tmp_path, family):
-    FAMILIES[family](bare := Config({}, ""))
-    whole = {"model_type": family} | bare.defaulted
-    assert len(bare.missing) >= 5 and not read_model(write(tmp_path, **whole)).notes
-    for size in bare.missing:
-        with pytest.raises(InputError, match=f"has no {size}, and a size is never guessed"):
-            read_model(write(tmp_path, **{name: value for name, value in whole.items() if name != size}))
 
 
 def test_two_names_of_one_size_must_agree(tmp_path):

@@ -2,24 +2,42 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
-from typing import Any
 
-from raysearch.errors import InputError
-from raysearch.inputs.families import FAMILIES, Config, llama
+from raysearch.inputs.families.config import MEASURE_IT, Config
+from raysearch.inputs.families.default_sizes import DEFAULT_SIZES
+from raysearch.inputs.families.dense import qwen2
+from raysearch.inputs.families.language import LANGUAGE_FAMILIES, read_language
+from raysearch.inputs.families.parts import Fields
 
 # Qwen's encoders take an image of any size, so one has to be assumed.
 _QWEN_IMAGE_SIZE = 448
 
 
-def _language(c: Config, section: str, usual: str) -> dict[str, Any]:
+def _language(c: Config, section: str, usual: str) -> Fields:
     text = c.section(section)
-    if not isinstance(family := text.get("model_type", usual), str) or family not in FAMILIES:
-        raise InputError(f"{c.source}: its language model is a {family!r}, which raysearch does not model")
-    return FAMILIES[family](text)
+    if not isinstance(family := text.get("model_type", usual), str) or family not in LANGUAGE_FAMILIES:
+        raise c.not_described(f"its language model, a {family!r}")
+    return read_language(text, family)
 
 
-def _vit(v: Config, layers: int, hidden: int, heads: int, ffn: int, size: int, patch: int) -> dict[str, Any]:
+def _language_alone(c: Config, usual: str) -> Fields:
+    """For a family whose encoder is not described."""
+    c.notes.append(f"only the language model is counted and planned, not the vision encoder. {MEASURE_IT}")
+    # The outer config says whether the embeddings are tied, unless the inner one does.
+    tied = {name: value for name, value in c.fields.items() if name == "tie_word_embeddings"}
+    if text := c.section("text_config").fields:
+        c = replace(c, fields={"text_config": {**tied, **text}})
+    return _language(c, "text_config", usual)
+
+
+def _with_vision(model: Fields, vision: Fields, minor_parameters: int) -> Fields:
+    return model | {"vision": vision, "minor_parameters": model.get("minor_parameters", 0) + minor_parameters}
+
+
+def _vit(v: Config, layers: int, hidden: int, heads: int, ffn: int, size: int, patch: int) -> Fields:
     return {
         "num_layers": v.number("num_hidden_layers", layers),
         "hidden_size": v.number("hidden_size", hidden),
@@ -30,11 +48,10 @@ def _vit(v: Config, layers: int, hidden: int, heads: int, ffn: int, size: int, p
     }
 
 
-def _qwen(c: Config, newer: bool) -> dict[str, Any]:
+def _qwen(c: Config, newer: bool) -> Fields:
     text = c.section("text_config") if c.fields.get("text_config") else c
     v = c.section("vision_config")
-    tied = bool(c.fields.get("tie_word_embeddings"))
-    model = llama(text, 80, 8192, 64, 8, 29568, 152064, tied=tied) | {"qkv_bias": True}
+    model = qwen2(replace(text, default_sizes=DEFAULT_SIZES["qwen2_vl"]), c.switch("tie_word_embeddings"))
     hidden = v.number("hidden_size", 3584) if newer else v.number("embed_dim", 1280)
     patch, merge = v.number("patch_size", 14), v.number("spatial_merge_size", 2)
     vision = {
@@ -57,7 +74,7 @@ def _qwen(c: Config, newer: bool) -> dict[str, Any]:
     return model | {"vision": vision}
 
 
-def _llava(c: Config) -> dict[str, Any]:
+def _llava(c: Config) -> Fields:
     model, v = _language(c, "text_config", "llama"), c.section("vision_config")
     clip = v.get("model_type", "clip_vision_model") == "clip_vision_model"
     usual = (
@@ -67,14 +84,13 @@ def _llava(c: Config) -> dict[str, Any]:
     )
     vision = _vit(v, *usual) | {"class_token": clip, "projector": {"ffn_hidden_size": model["hidden_size"]}}
     # CLIP has a norm before its layers and one after; SigLIP has the second, and a bias for the patches.
-    return model | {"vision": vision, "minor_parameters": (3 + clip) * vision["hidden_size"]}
+    return _with_vision(model, vision, (3 + clip) * vision["hidden_size"])
 
 
-def _internvl(c: Config) -> dict[str, Any]:
+def _internvl(c: Config) -> Fields:
     model, v = _language(c, "llm_config", "internlm2"), c.section("vision_config")
+    c.require("downsample_ratio", 1, 0.5, 0.25)
     ratio = c.get("downsample_ratio", 0.5)
-    if ratio not in (1, 0.5, 0.25):
-        raise InputError(f"{c.source}: downsample_ratio={ratio!r} is not supported")
     vision, merge = _vit(v, 48, 3200, 25, 12800, 224, 14), round(1 / ratio)
     vision |= {
         "image_size": c.fields.get("force_image_size") or vision["image_size"],
@@ -87,27 +103,29 @@ def _internvl(c: Config) -> dict[str, Any]:
     }
     # Two scales in each layer, the patches' bias, and a projector's norm that spans the merged patches.
     minor = (2 * vision["num_layers"] + 1 + 2 * (merge**2 - 1)) * vision["hidden_size"]
-    return model | {"vision": vision, "minor_parameters": minor}
+    return _with_vision(model, vision, minor)
 
 
-def _gemma3(c: Config) -> dict[str, Any]:
+def _gemma3(c: Config) -> Fields:
     model = _language(c, "text_config", "gemma3_text")
     vision = _vit(c.section("vision_config"), 12, 768, 12, 3072, 224, 16)
     side = math.isqrt(max(c.number("mm_tokens_per_image", 256), 1))
     merge = vision["image_size"] // max(vision["patch_size"], 1) // side
     vision["projector"] = {"merge": merge, "pooled": True, "norm": True}
-    return model | {
-        "vision": vision,
-        "minor_parameters": model.get("minor_parameters", 0) + 2 * vision["hidden_size"],
-    }
+    return _with_vision(model, vision, 2 * vision["hidden_size"])
 
 
-VISION_FAMILIES: Mapping[str, Callable[[Config], dict[str, Any]]] = MappingProxyType(
+VISION_FAMILIES: Mapping[str, Callable[[Config], Fields]] = MappingProxyType(
     {
         "qwen2_vl": lambda c: _qwen(c, newer=False),
         "qwen2_5_vl": lambda c: _qwen(c, newer=True),
         "llava": _llava,
         "internvl_chat": _internvl,
         "gemma3": _gemma3,
+        "qwen3_5": partial(_language_alone, usual="qwen3_5_text"),
+        "qwen3_5_moe": partial(_language_alone, usual="qwen3_5_moe_text"),
+        "llama4": partial(_language_alone, usual="llama4_text"),
+        "mistral3": partial(_language_alone, usual="mistral"),
+        "kimi_k25": partial(_language_alone, usual="kimi_k2"),
     }
 )

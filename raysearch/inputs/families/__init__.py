@@ -1,0 +1,1 @@
+"""What each family of Hugging Face configs means."""
