@@ -32,6 +32,22 @@ DEEPSEEK = LLAMA.replace(
     latent_attention=LatentAttention(q_lora_rank=48, kv_lora_rank=32, rope_head_dim=8, v_head_dim=16),
 )
 TINY = {"llama": LLAMA, "qwen": QWEN, "gemma": GEMMA, "gpt": GPT, "mixtral": MIXTRAL, "deepseek": DEEPSEEK}
+HYBRIDS = {
+    "halves": LLAMA.replace(
+        mixers=("attention", "none", "none", "none"),
+        mlps=("none", "dense", "experts", "dense"),
+        experts=MIXTRAL.experts,
+        activation="relu2",
+        positions="none",
+    ),
+    "gated": QWEN.replace(
+        attention_gate=True,
+        mlps=("experts", "dense"),
+        experts=MIXTRAL.experts.replace(shared_ffn_hidden_size=64, shared_gate=True),
+    ),
+    "bounded": GEMMA.replace(post_norms=True, capped_logits=True, projection_bias=True),
+    "windowed": LLAMA.replace(mixers=("window", "attention"), sliding_window=32),
+}
 
 LLAMA_8B = Model(
     num_layers=32,

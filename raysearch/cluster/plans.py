@@ -55,12 +55,16 @@ def _transformer(workload: Workload, layout: Layout) -> Transformer:
         activation=model.activation,
         latent_attention=model.latent_attention is not None,
         cp_method=layout.cp_method,
-        num_layers=model.num_layers,
-        dense_layers=model.dense_layers,
+        kinds=tuple((kind.mixer, kind.mlp) for kind in model.layer_kinds),
+        window=model.sliding_window,
         padded_vocab_size=int(model.padded_vocab_size(layout.tp)),
         seq_length=workload.seq_length,
         learned_positions=model.learned_positions,
+        rope=model.has_rope,
         tied_embeddings=model.tied_embeddings,
+        projection_bias=model.projection_bias,
+        post_norms=model.post_norms,
+        capped_logits=model.capped_logits,
     )
 
 
@@ -78,6 +82,11 @@ def _model_settings(model: Model) -> dict[str, Any]:
         "add_qkv_bias": model.qkv_bias,
         "qk_layernorm": model.qk_norm,
     }
+    # Older releases lack these two.
+    if model.attention_gate:
+        settings["attention_output_gate"] = True
+    if model.experts and model.experts.shared_gate:
+        settings["moe_shared_expert_gate"] = True
     if experts := model.experts:
         settings |= {
             "num_moe_experts": experts.count,

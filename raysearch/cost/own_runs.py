@@ -25,7 +25,9 @@ def job_key(workload: Workload) -> Hashable:
     attention = (model.hidden_size, model.num_attention_heads, model.kv_heads)
     batch = (workload.seq_length, workload.global_batch_size, workload.dtype, workload.precision)
     kind = _OTHER_KINDS_OF_JOB.intersection(feature_settings(workload.stack.features))
-    return model.num_layers, attention, experts or model.ffn_hidden_size, model.vision, batch, kind
+    # A table cannot say which layers have a window, nor always which are dense.
+    mixers = tuple(kind.attends or kind.mixer for kind in model.layer_kinds)
+    return mixers, attention, experts or model.ffn_hidden_size, model.vision, batch, kind
 
 
 @dataclass(frozen=True)

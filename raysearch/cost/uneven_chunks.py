@@ -15,13 +15,13 @@ _GROUPS = 4
 def with_uneven_chunks(c: Costs, depth: Floats, saved_bytes: Floats, input_bytes: Num) -> Floats:
     """`depth` is for how many micro-batches a stage holds its layers' activations, shape (columns, layouts).
 
-    It is worked out anew for dualpipev and for layouts that list their chunks. A layer saves `saved_bytes`,
+    It is worked out anew for dualpipev, for layouts that list their chunks, and for interleaved ones of a
+    model that mixes kinds of layer. A layer saves `saved_bytes`,
     shape (kinds, layouts), or `input_bytes` if it is recomputed.
     """
     x = c.layouts
-    listed = np.flatnonzero(
-        (x.lists_stages & (x.vpp > 1)) | x.recomputed_layers.any(1) | (x.column("dualpipev") > 0)
-    )
+    is_listed = (x.lists_stages & (x.vpp > 1)) | x.recomputed_layers.any(1) | (x.column("dualpipev") > 0)
+    listed = np.flatnonzero(is_listed | ((x.vpp > 1) & (c.workload.model.layers_for_every_kind > 1)))
     if c.workload.model.vision or not len(listed):
         return depth
     depth, input_bytes = depth.copy(), np.broadcast_to(input_bytes, len(x))
@@ -32,7 +32,8 @@ def with_uneven_chunks(c: Costs, depth: Floats, saved_bytes: Floats, input_bytes
         # A column stands for a run of stages with the same layers, which they may hold in other chunks.
         first, stage = c.stages.index[:, None, rows], np.arange(len(by_stage))[:, None]
         in_run = (stage >= first) & (stage < first + np.maximum(c.stages.repeats[:, None, rows], 1))
-        depth[:, rows] = (in_run * by_stage).max(1)
+        # Pruning counts on the usual depth for chunks that are not listed.
+        depth[:, rows] = np.maximum((in_run * by_stage).max(1), depth[:, rows] * ~is_listed[rows])
     return depth
 
 

@@ -8,6 +8,7 @@ from raysearch.frameworks.options import options_of
 from raysearch.frameworks.release_defaults import with_release_defaults
 from raysearch.frameworks.validation.check import before, since
 from raysearch.frameworks.versions import Version
+from raysearch.inputs.built_in import require_built_in
 from raysearch.inputs.features import read_features, why_not_built_in
 from raysearch.inputs.layouts import given_layouts
 from raysearch.inputs.request import Request
@@ -95,8 +96,7 @@ def job_to_run(
     if request.launch:
         return job_to_plan(request, hardware, devices), ()
     model, notes = request.model, []
-    if model.experts and (model.activation != "swiglu" or model.linear_bias):
-        raise InputError("the built-in trainer runs experts only with swiglu and without linear_bias")
+    require_built_in(model, has_gates=_SPLIT_QUERY_GROUPS.start in releases)
     if request.stack.model_fields_set:
         notes.append("`stack` applies to `plan`; `run` measures the built-in trainer")
     if model.mtp_layers:

@@ -17,6 +17,7 @@ from raysearch.job import Job, Layout
 from raysearch.job.dimension import keeps_to
 from raysearch.job.layouts import FULL, NO_RECOMPUTE, Floats, Ints, Layouts
 from raysearch.job.stages import SPLIT, across_chunks, layers_by_chunk, with_recomputed, with_sizes
+from raysearch.search.hybrid_stages import hybrid_splits
 from raysearch.search.savers import cheapest_fits
 from raysearch.search.shortlist import family
 from raysearch.space.dimensions import CHOSEN_TO_FIT
@@ -166,6 +167,12 @@ def _proposals(estimator: Estimator, job: Job, leaders: Sequence[Layout]) -> dic
         x: starts[each.layout] for each, part in zip(around, parts, strict=True) for x in each.promising(part)
     }
     found |= {x: leader for leader in leaders for x in _every_split(job, leader)}
+    if job.workload.model.layers_for_every_kind > 1:
+        found |= {
+            x: leader
+            for start, leader in starts.items()
+            for x in hybrid_splits(estimator, job.workload, start)
+        }
     return {x: leader for x, leader in found.items() if x.language_layers or x.recomputed_layers}
 
 

@@ -40,12 +40,13 @@ class _GroupedExperts(torch.nn.Module):
     def __init__(self, device: Device, experts: Any) -> None:
         super().__init__()
         self.adapter = device
+        self.activation = device.swiglu if experts[0].config.gated_linear_unit else experts[0].activation_func
         self.first = _stacked([expert.linear_fc1.weight for expert in experts])
         self.second = _stacked([expert.linear_fc2.weight for expert in experts])
 
     def forward(self, tokens: Tensor, counts: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
         ends = counts.cumsum(0).to(tokens.device)
-        inner = self.adapter.swiglu(self.adapter.grouped_matmul(tokens, self.first, ends))
+        inner = self.activation(self.adapter.grouped_matmul(tokens, self.first, ends))
         weighted = (inner * probabilities[:, None]).to(inner.dtype)
         return self.adapter.grouped_matmul(weighted, self.second, ends), None
 

@@ -1,4 +1,4 @@
-"""The two modules that megatron-core leaves to Transformer Engine: norms and flash attention."""
+"""What megatron-core leaves to Transformer Engine or to its users: norms, flash attention, and extras."""
 
 from functools import partial
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import RowParallelLinear, all_to_all, gather_from_sequence_parallel_region
+from megatron.core.transformer.identity_op import IdentityOp
 
 from raysearch.worker.devices import Device
+
+# Gemma 2's. No value costs more than another.
+_LOGITS_CAP = 30.0
 
 
 class Norm(torch.nn.Module):
@@ -28,6 +32,32 @@ class Norm(torch.nn.Module):
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
+def add_post_norms(device: Device, config: Any, layers: Any) -> None:
+    for layer in layers:
+        for name in ("self_attention", "mlp"):
+            if not isinstance(sublayer := getattr(layer, name), IdentityOp):
+                norm = Norm(device, config, config.hidden_size, config.layernorm_epsilon)
+                layer.add_module(f"post_{name}_norm", norm)
+                sublayer.register_forward_hook(partial(_on_output, norm))
+
+
+def cap_logits(output_layer: torch.nn.Module) -> None:
+    output_layer.register_forward_hook(partial(_on_output, lambda x: (x / _LOGITS_CAP).tanh() * _LOGITS_CAP))
+
+
+def _on_output(function: Any, module: object, inputs: object, output_and_bias: Any) -> tuple[Any, Any]:
+    return function(output_and_bias[0]), output_and_bias[1]
+
+
+def squared_relu(x: torch.Tensor) -> torch.Tensor:
+    return F.relu(x) ** 2
+
+
+class BiasedProjection(RowParallelLinear):  # type: ignore[misc]
+    def __init__(self, *sizes: int, **options: Any) -> None:
+        super().__init__(*sizes, **options | {"bias": True})
+
+
 class CoreAttention(torch.nn.Module):
     """Flash attention, across the context-parallel group where there is one.
 
@@ -35,11 +65,17 @@ class CoreAttention(torch.nn.Module):
     """
 
     def __init__(
-        self, device: Device, cp_method: str | None, softmax_scale: float | None = None, **_: object
+        self,
+        device: Device,
+        cp_method: str | None,
+        softmax_scale: float | None = None,
+        window: int | None = None,
+        **_: object,
     ) -> None:
         super().__init__()
         self.cp_method = cp_method
-        self.attend = partial(device.attention, scale=softmax_scale)
+        kernel: Any = partial(device.window_attention, window=window) if window else device.attention
+        self.attend = partial(kernel, scale=softmax_scale)
 
     def forward(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object, **__: object

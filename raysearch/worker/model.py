@@ -11,17 +11,27 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from raysearch.worker.devices import Device
 from raysearch.worker.devices.base import DTYPES
 from raysearch.worker.fused import group_experts
-from raysearch.worker.layers import CoreAttention, Norm
+from raysearch.worker.layers import (
+    BiasedProjection,
+    CoreAttention,
+    Norm,
+    add_post_norms,
+    cap_logits,
+    squared_relu,
+)
 from raysearch.worker.megatron_versions import chunk_arguments, partition_stride
 from raysearch.worker.plans import Training, Transformer
 
 _INIT_STD = 0.02
+_LEFT_OUT = IdentityOp, IdentityOp, IdentityFuncOp
+_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "relu2": squared_relu}
 
 
 def transformer_config(plan: Transformer, **settings: Any) -> Any:
@@ -29,7 +39,7 @@ def transformer_config(plan: Transformer, **settings: Any) -> Any:
     config_class = MLATransformerConfig if plan.latent_attention else TransformerConfig
     return config_class(
         **{**plan.settings, **settings},
-        activation_func=F.silu if plan.activation == "swiglu" else F.gelu,
+        activation_func=_ACTIVATIONS[plan.activation],
         params_dtype=DTYPES[plan.dtype],
         pipeline_dtype=DTYPES[plan.dtype],
         bf16=plan.dtype == "bf16",
@@ -73,6 +83,7 @@ def build_chunks(device: Device, plan: Training, **settings: Any) -> tuple[Any, 
 def language_model(device: Device, plan: Training, config: Any, layers: range, **arguments: Any) -> Any:
     """These layers on the device, with the embedding or the output layer if they border on it."""
     language = plan.language
+    positions = "rope" if language.rope else "none"
     model = GPTModel(
         config,
         block_spec(device, language, config, layers),
@@ -80,9 +91,13 @@ def language_model(device: Device, plan: Training, config: Any, layers: range, *
         max_sequence_length=language.learned_positions or language.seq_length,
         pre_process=layers.start == 0,
         post_process=layers.stop == language.num_layers,
-        position_embedding_type="learned_absolute" if language.learned_positions else "rope",
+        position_embedding_type="learned_absolute" if language.learned_positions else positions,
         **arguments,
     )
+    if language.post_norms:
+        add_post_norms(device, config, model.decoder.layers)
+    if language.capped_logits and model.post_process:
+        cap_logits(model.output_layer)
     if device.kind != "cpu":
         # Routers and position tables are created on the CPU.
         model.to(device.torch_device)
@@ -94,24 +109,34 @@ def language_model(device: Device, plan: Training, config: Any, layers: range, *
 
 def block_spec(device: Device, plan: Transformer, config: Any, layers: range) -> Any:
     norm = ModuleSpec(module=Norm, params={"device": device})
-    core = ModuleSpec(module=CoreAttention, params={"device": device, "cp_method": plan.cp_method})
-    specs = [
-        get_gpt_layer_local_spec(
-            num_experts=config.num_moe_experts if layer >= plan.dense_layers else None,
-            moe_grouped_gemm=False,
-            multi_latent_attention=plan.latent_attention,
-        )
-        for layer in layers
-    ]
-    for spec in specs:
-        parts, attention = spec.submodules, spec.submodules.self_attention.submodules
-        parts.input_layernorm = parts.pre_mlp_layernorm = norm
-        attention.core_attention = core
-        if plan.latent_attention:
-            attention.q_layernorm = attention.kv_layernorm = norm
-        elif config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = norm
+    specs = [_layer_spec(device, plan, config, norm, *plan.kinds[layer]) for layer in layers]
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=norm)
+
+
+def _layer_spec(device: Device, plan: Transformer, config: Any, norm: Any, mixer: str, mlp: str) -> Any:
+    spec = get_gpt_layer_local_spec(
+        num_experts=config.num_moe_experts if mlp == "experts" else None,
+        moe_grouped_gemm=False,
+        multi_latent_attention=plan.latent_attention,
+    )
+    parts, attention = spec.submodules, spec.submodules.self_attention.submodules
+    parts.input_layernorm = parts.pre_mlp_layernorm = norm
+    window = plan.window if mixer == "window" else None
+    attention.core_attention = ModuleSpec(
+        module=CoreAttention, params={"device": device, "cp_method": plan.cp_method, "window": window}
+    )
+    if plan.projection_bias:
+        attention.linear_proj = BiasedProjection
+    if plan.latent_attention:
+        attention.q_layernorm = attention.kv_layernorm = norm
+    elif config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = norm
+    # Megatron's hybrid models leave half of a layer out in the same way.
+    if mixer == "none":
+        parts.input_layernorm, parts.self_attention, parts.self_attn_bda = _LEFT_OUT
+    if mlp == "none":
+        parts.pre_mlp_layernorm, parts.mlp, parts.mlp_bda = _LEFT_OUT
+    return spec
 
 
 @torch.no_grad()

@@ -32,13 +32,21 @@ class Transformer:
     activation: str
     latent_attention: bool
     cp_method: str | None
-    num_layers: int
-    dense_layers: int
-    """Those before the first with experts."""
+    kinds: tuple[tuple[str, str], ...]
+    """Each layer's mixer (attention, window or none) and MLP (dense, experts or none)."""
+    window: int | None
     padded_vocab_size: int
     seq_length: int
     learned_positions: int | None
+    rope: bool
     tied_embeddings: bool
+    projection_bias: bool
+    post_norms: bool
+    capped_logits: bool
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.kinds)
 
 
 @dataclass(frozen=True)

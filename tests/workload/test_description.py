@@ -11,13 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from raysearch.cluster.plans import training_plan
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.memory import memory_parts
-from raysearch.job import FrameworkOptions, Layout
+from raysearch.job import FrameworkOptions, LayerKind, Layout
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
-from raysearch.workload import description
 from raysearch.workload.description import model_flops, parameter_count
 from raysearch.workload.footprint import Footprint
-from tests.models import DEEPSEEK, LLAMA, LLAMA_8B, TINY, workload
+from tests.models import DEEPSEEK, HYBRIDS, LLAMA, LLAMA_8B, TINY, workload
 
 SP = {"tp": 2, "sequence_parallel": True}
 CASES = [
@@ -37,6 +36,12 @@ CASES = [
     ("mixtral", {**SP, "etp": 1, "ep": 2}, 0),
     ("deepseek", {"dp": 4, "ep": 2, "zero_stage": 1}, 0),
     ("deepseek", {**SP, "pp": 2}, 0),
+    ("halves", {"dp": 2}, 0),
+    ("halves", {**SP, "pp": 2, "recompute": "full"}, 2),
+    ("gated", SP, 0),
+    ("bounded", {"dp": 2}, 0),
+    ("bounded", {**SP, "pp": 2}, 0),
+    ("windowed", {"dp": 2}, 0),
 ]
 KINDS = {"allreduce": "all_reduce", "allgather": "all_gather", "reduce_scatter": "reduce_scatter"}
 KINDS |= {"alltoall": "all_to_all", "send": "send_recv"}
@@ -111,7 +116,11 @@ def test_flops_traffic_parameters_and_memory_match_megatron(device, as_rank, nam
     layout = Layout(micro_batch_size=2, **settings)
     dtype = "fp32" if device.kind == "cpu" else "bf16"
     work = workload(
-        TINY[name], 128, 4 * layout.dp * layout.pp, dtype, stack=FrameworkOptions(routing_spread=0)
+        (TINY | HYBRIDS)[name],
+        128,
+        4 * layout.dp * layout.pp,
+        dtype,
+        stack=FrameworkOptions(routing_spread=0),
     )
     costs, stage = costs_of(work, layout), layout.stage_of(rank)
 
@@ -132,7 +141,8 @@ def test_flops_traffic_parameters_and_memory_match_megatron(device, as_rank, nam
         trainer, report = train(Trainer, device, training_plan(work, layout, fake_rank=rank), 0, lambda: None)
         trainer.close()
     # Random routing gives a rank's experts a little more or less than their share.
-    flops_tolerance = 0.03 if layout.ep > 1 else 1e-9
+    # The pieces of a window also compute some scores outside it.
+    flops_tolerance = 0.03 if layout.ep > 1 or work.model.sliding_window else 1e-9
     assert report["flops"][0] == pytest.approx(per_step(costs, stage, executed_flops), rel=flops_tolerance)
     if device.kind == "cpu":
         # An accelerator's library workspace would dwarf these tiny models.
@@ -219,23 +229,16 @@ def test_uneven_routing_loads_the_busiest_rank_more_as_ep_grows():
     assert routed(8, 0.3) / routed(1, 0.3) == pytest.approx(1 + 1.42 * 0.3, rel=0.03)
 
 
-def test_a_model_may_have_any_number_of_kinds_of_layer_in_any_order(monkeypatch):
+def test_a_model_may_have_any_number_of_kinds_of_layer_in_any_order():
     def with_pattern(pattern):
-        def listed(model):
-            entry, dense, *_, experts, head = usual(model)
-            kinds = {"d": dense, "e": experts, "a": ("attention", dense[1][:1]), "m": ("mlp", dense[1][1:])}
-            return [entry, *(kinds[letter] for letter in pattern), head]
-
-        monkeypatch.setattr(description, "_language_layers", listed)
-        description.describe.cache_clear()
-        model = DEEPSEEK.replace(num_layers=len(pattern))
+        kinds = {"d": ("attention", "dense"), "e": ("attention", "experts")}
+        kinds |= {"a": ("attention", "none"), "m": ("none", "dense")}
+        model = DEEPSEEK.with_layers([LayerKind(*kinds[letter]) for letter in pattern])
         costs = costs_of(
             workload(model), Layout(pp=2, first_stage_layers=len(pattern) - 2, last_stage_layers=2)
         )
-        description.describe.cache_clear()
         return sum(costs.parameters)[:, 0], Estimator(PRESETS["cpu"], "fp32").path(costs).stage_s[:, 0]
 
-    usual = description._language_layers
     # Attention followed by an MLP is a dense layer, wherever it lies.
     np.testing.assert_allclose(with_pattern("amedmaed"), with_pattern("ddedde"))
     assert with_pattern("ddddee")[0][1] > with_pattern("eedddd")[0][1]

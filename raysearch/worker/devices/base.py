@@ -56,13 +56,37 @@ class Device(ABC):
         """Flash attention. Shapes are [sequence, batch, heads, width], and fewer queries are the last."""
         queries, keys = len(query), len(key)
         mask = _additive_mask(queries, keys, query.dtype, query.device) if causal and queries < keys else None
+        return self._attention(query, key, value, scale, mask, causal and mask is None)
+
+    def window_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float | None = None
+    ) -> Tensor:
+        """Each query sees this many keys, its own included. torch has no kernel, so it goes in pieces."""
+        if window >= len(key):
+            return self.attention(query, key, value, scale)
+        outputs, end = [], len(key) - len(query)
+        for piece in query.split(window):
+            seen, end = slice(max(end - window, 0), end + len(piece)), end + len(piece)
+            mask = _band_mask(len(piece), end - seen.start, window, query.dtype, query.device)
+            outputs.append(self._attention(piece, key[seen], value[seen], scale, mask, False))
+        return torch.cat(outputs)
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        mask: Tensor | None,
+        causal: bool,
+    ) -> Tensor:
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
         output = F.scaled_dot_product_attention(
             query,
             key,
             value,
             attn_mask=mask,
-            is_causal=causal and mask is None,
+            is_causal=causal,
             scale=scale,
             enable_gqa=query.shape[1] != key.shape[1],
         )
@@ -89,3 +113,9 @@ class Device(ABC):
 def _additive_mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     # Cached so that all layers share a rank's two masks instead of each keeping its own.
     return torch.full((queries, keys), -torch.inf, dtype=dtype, device=device).triu_(keys - queries + 1)
+
+
+@lru_cache(maxsize=8)
+def _band_mask(queries: int, keys: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device=device)
+    return hidden.triu(keys - queries + 1) + hidden.tril(keys - queries - window)

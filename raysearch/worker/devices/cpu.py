@@ -60,21 +60,22 @@ class Cpu(Device):
         result: torch.Tensor = _RmsNorm.apply(x, weight, eps)
         return result
 
-    def attention(
+    def _attention(
         self,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        scale: float | None = None,
-        causal: bool = True,
+        scale: float | None,
+        mask: torch.Tensor | None,
+        causal: bool,
     ) -> torch.Tensor:
         batch, groups = key.shape[1:3]
         if _FLASH_TAKES_QUERY_GROUPS or groups == query.shape[2]:
-            return super().attention(query, key, value, scale, causal)
+            return super()._attention(query, key, value, scale, mask, causal)
         # Each group becomes a sample of its own, whose heads all view one key and one value.
         query = query.unflatten(2, (groups, -1)).flatten(1, 2)
         key, value = (x.flatten(1, 2)[:, :, None].expand(-1, -1, query.shape[2], -1) for x in (key, value))
-        output = super().attention(query, key, value, scale, causal)
+        output = super()._attention(query, key, value, scale, mask, causal)
         return output.reshape(len(output), batch, -1, output.shape[-1])
 
 

@@ -11,7 +11,7 @@ from raysearch.worker.devices.accelerator import Accelerator
 
 # FlashAttentionScore takes a causal mask of this one size for every sequence length.
 _MASK_SIDE = 2048
-_CAUSAL_FROM_THE_END = 3
+_CAUSAL_FROM_THE_END, _BAND = 3, 4
 # npu_grouped_matmul's codes: one tensor as the result, and the dimension that the groups divide.
 _ONE_OUTPUT, _BY_ROWS, _BY_INNER = 3, 0, 2
 
@@ -57,8 +57,19 @@ class Npu(Accelerator):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, causal: bool = True
     ) -> Tensor:
-        heads, width = query.shape[2:]
         masking = {"atten_mask": self._causal_mask, "sparse_mode": _CAUSAL_FROM_THE_END} if causal else {}
+        return self._fusion_attention(query, key, value, scale, **masking)
+
+    def window_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float | None = None
+    ) -> Tensor:
+        band = {"sparse_mode": _BAND, "pre_tockens": window - 1, "next_tockens": 0}
+        return self._fusion_attention(query, key, value, scale, atten_mask=self._causal_mask, **band)
+
+    def _fusion_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, **masking: object
+    ) -> Tensor:
+        heads, width = query.shape[2:]
         output: Tensor = torch.ops.npu.npu_fusion_attention(
             *(x.flatten(2) for x in (query, key, value)), heads, "SBH", scale=scale or width**-0.5, **masking
         )[0]

@@ -58,6 +58,7 @@ class Loss:
         b.begin("cross entropy", "cross entropy", logits)
         if b.model.capped_logits:
             soft_cap(b, "logits", logits.elements)
+            b.temporary(2 * logits.elements)
         fused, compiled = b.options.fused_cross_entropy, b.options.compiled_cross_entropy
         if fused:
             b.elementwise(3 * logits.elements, 2 * logits.elements)
