@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +13,7 @@ from raysearch.errors import InputError
 from raysearch.inputs.jobs import job_to_plan, provisional_job
 from raysearch.inputs.request import read_request
 from raysearch.job import Layout
+from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
 from raysearch.job.precision import NARROW_BYTES
 from raysearch.job.presets import PRESETS
@@ -23,6 +23,7 @@ from raysearch.traces import learning
 from raysearch.traces.analysis import analysed
 from raysearch.traces.kernels import of_operator
 from raysearch.traces.summary import OperatorUse
+from tests import mindspeed
 from tests.inputs.test_features import JOB
 from tests.inputs.test_logs import SCRIPT, block, steps, written
 from tests.traces.made import steady
@@ -77,6 +78,70 @@ def test_beside_a_script_it_reaches_best_sh_and_says_so(tmp_path, own, precision
     again = job_to_plan(read_request(str(best), {})[0], PRESETS["b200"], 8)
     assert again.workload == result.job.workload and script.read_text() == text
     assert any("changes the training" in note for note in result.notes) == ("tensorwise" not in own)
+
+
+def flags_in(precision, flags):
+    words = f"torchrun --nproc_per_node 8 pretrain_gpt.py {DENSE} {flags}".split()
+    return Arguments(read_request(words, {"precision": precision})[0].launch.args)
+
+
+@pytest.mark.parametrize(
+    ("own", "precision", "expected"),
+    [
+        ("--fp8-format e4m3", "mxfp8", ("e4m3", "mxfp8")),
+        ("--fp8-format hif8 --fp8-recipe tensorwise", "mxfp8", ("hybrid", "mxfp8")),
+        ("--fp8-recipe blockwise", "fp8", ("hybrid", "blockwise")),
+        ("--recompute-granularity selective --recompute-modules moe_act", "fp8", ("hybrid", "tensorwise")),
+    ],
+)
+def test_it_keeps_the_scripts_format_and_takes_a_recipe_that_starts(own, precision, expected):
+    args = flags_in(precision, own)
+    assert (args.get("fp8-format"), args.get("fp8-recipe")) == expected
+
+
+def test_it_writes_no_flag_that_the_release_lacks():
+    gathers, reused = "--fp8-format hybrid --fp8-param-gather", "reuse-grad-buf-for-mxfp8-param-ag"
+    assert flags_in("mxfp8", gathers).has(reused)
+    assert not flags_in("mxfp8", f"{gathers} --use-fused-rmsnorm").has(reused)
+    with pytest.raises(InputError, match=r"megatron-core 0\.12 lacks"):
+        flags_in("nvfp4", "--num-experts 8 --moe-token-dispatcher-type alltoall_seq")
+    with pytest.raises(InputError, match="--use-legacy-models"):
+        flags_in("fp8", "--use-fused-rmsnorm --use-legacy-models")
+
+
+@pytest.mark.parametrize(
+    ("overlap", "precision", "stays"),
+    [
+        ("--use-ascend-coc --coc-parallel-num 2", "mxfp8", False),
+        ("--use-ascend-mc2", "fp8", False),
+        ("--use-ascend-mc2", "mxfp8", True),
+    ],
+)
+def test_best_sh_loses_the_overlap_that_mindspeed_refuses_beside_it(tmp_path, overlap, precision, stays):
+    script, own = tmp_path / "train.sh", "--tensor-model-parallel-size 2 --sequence-parallel --load saved"
+    script.write_text(mindspeed.script(f"{own} --transformer-impl local {overlap}"))
+    result = api.plan(script, hardware="ascend-950", precision=precision, work_dir=tmp_path / "work", **FEW)
+    written = Arguments(read_request(str(tmp_path / "work" / "best.sh"), {})[0].launch.args)
+    assert written.get("transformer-impl") == "transformer_engine" and result.baseline
+    assert not written.has("use-ascend-coc", "coc-parallel-num") and (
+        stays or not written.has("use-ascend-mc2")
+    )
+    assert result.baseline.candidate.layout.setting("tp_overlap") == stays
+    assert any("which MindSpeed refuses beside it" in note for note in result.notes) != stays
+    assert any("name their weights otherwise" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "word", "message"),
+    [
+        ("b200", "nvfp4", "fp8-param-gather", "fp8-param-gather is not for nvfp4"),
+        ("b200", "fp8", "fp4-param-gather", "fp4-param-gather is not for fp8"),
+        ("ascend-950", None, "fp8-reuse-quantized-weight", "needs --precision"),
+    ],
+)
+def test_a_word_of_another_precision_is_refused(device, precision, word, message):
+    with pytest.raises(InputError, match=message):
+        job_to_plan(read_request(JOB, {"precision": precision, "features": word})[0], PRESETS[device], 8)
 
 
 def test_a_log_gives_its_precision_and_teaches_no_other(tmp_path):
@@ -154,9 +219,24 @@ def test_a_rank_times_a_narrow_product_or_says_that_it_cannot(measure, device):
 
 @pytest.mark.parametrize("precision", NARROW_BYTES)
 def test_torch_accepts_the_shapes_of_each_precisions_scales(precision):
-    from raysearch.worker.narrow_products import product
+    from raysearch.worker.devices.scaled_mm import scaled_product
 
-    assert product(SimpleNamespace(torch_device="meta"), precision, 256, 512, 384)().shape == (256, 384)
+    for phase in ("forward", "input gradient", "weight gradient"):
+        assert scaled_product("meta", precision, 1024, 512, 1536, phase)().shape == (1024, 1536)
+
+
+def test_the_probes_scale_and_sum_as_transformer_engine_does():
+    from raysearch.worker.devices.scaled_mm import scaled_product
+
+    def call(precision, phase):
+        return scaled_product("meta", precision, 1024, 512, 1536, phase)
+
+    # The meta device does not check strides. These are those that torch's CUDA kernel asks for.
+    forward, to_weight = (call("blockwise fp8", phase).args[2:] for phase in ("forward", "weight gradient"))
+    assert [(each.shape, each.stride()) for each in forward] == [((1024, 4), (1, 1024)), ((4, 12), (1, 4))]
+    assert (to_weight[1].shape, to_weight[1].stride()) == ((4, 1536), (1536, 1))
+    cases = ("fp8", "forward"), ("fp8", "input gradient"), ("blockwise fp8", "forward"), ("nvfp4", "forward")
+    assert [call(*case).keywords["use_fast_accum"] for case in cases] == [True, False, False, False]
 
 
 def test_a_narrow_profile_is_no_stage_of_a_wide_job(tmp_path):

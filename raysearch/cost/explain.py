@@ -17,7 +17,7 @@ from raysearch.cost.terms import (
     link_terms,
 )
 from raysearch.job import Layout, Workload
-from raysearch.job.layouts import Layouts
+from raysearch.job.layouts import Floats, Layouts
 from raysearch.journal.result import Explained
 
 
@@ -40,40 +40,54 @@ def seconds_by_use(estimator: Estimator, workload: Workload, layout: Layout) -> 
 
 def seconds_by_uses(estimator: Estimator, workload: Workload, layout: Layout) -> dict[tuple[str, ...], float]:
     """The same in finer parts. The collectives of a recomputed pass have two uses."""
+    return {
+        uses: max(float(terms.sum()), 0) for uses, terms in terms_by_uses(estimator, workload, layout).items()
+    }
+
+
+def terms_by_uses(estimator: Estimator, workload: Workload, layout: Layout) -> dict[tuple[str, ...], Floats]:
+    """Each of those parts by what it is made of: seconds for each of `TERMS`."""
     costs = estimator.costs(workload, Layouts.of([layout]))
     path = estimator.path(costs)
     X = estimator.features(path, "simulated")
     corrected = estimator.step_time.contributions(X)[0]
     factor = corrected / np.maximum(X[0, : len(corrected)], 1e-300)
     # While the host keeps ahead it costs nothing, so the device's terms are shown at their own length.
-    device_s = X[0, :HOST] @ path.weights[:HOST]
     scale = corrected.sum() / estimator.step_time.uncorrected_total(X)[0]
     factor[:HOST] = path.weights[:HOST] * scale
-    host_s = corrected[: HOST + 1].sum() - device_s * scale
+    device = _only(X[0, : len(corrected)] * factor, slice(HOST))
 
     own = path.slowest * costs.micro_batches.astype(float)
     steady = path.pipeline_terms(own)[:, 0] * factor
     recompute = path.pipeline_terms(own, only_recompute=True)[:, 0] * factor
-    end = path.step_end_terms()[:, 0] * factor
+    once, end = steady - recompute, path.step_end_terms()[:, 0] * factor
+    host = _only(end, STEP_HOST)
+    host[HOST] = corrected[: HOST + 1].sum() - device.sum()
     links = {f"{name} communication": link_terms(name) for name in ("tp", "cp", "ep", "pp")}
-    recomputed_links: dict[tuple[str, ...], float] = {
-        ("recompute", name): recompute[terms].sum() for name, terms in links.items()
+    recomputed_links: dict[tuple[str, ...], Floats] = {
+        ("recompute", name): _only(recompute, terms) for name, terms in links.items()
     }
-    seconds: dict[tuple[str, ...], float] = {
-        ("compute",): (steady - recompute)[: LOSS + 1].sum(),
-        ("recompute",): recompute[:HOST].sum() - sum(recomputed_links.values()),
+    parts: dict[tuple[str, ...], Floats] = {
+        ("compute",): _only(once, slice(LOSS + 1)),
+        ("recompute",): _only(recompute, slice(HOST)) - sum(recomputed_links.values()),
         **recomputed_links,
-        **{(name,): (steady - recompute)[terms].sum() for name, terms in links.items()},
-        ("dp communication",): corrected[link_terms("dp")].sum(),
-        ("slowdown from overlap",): (steady - recompute + end)[CONTENTION],
-        ("bubble",): device_s * scale - steady[:HOST].sum() - end[CONTENTION],
-        ("optimizer",): end[OPTIMIZER] + end[OPTIMIZER_SWAP],
-        ("host",): host_s + end[STEP_HOST],
-        ("swap",): (steady - recompute)[SWAP],
+        **{(name,): _only(once, terms) for name, terms in links.items()},
+        ("dp communication",): _only(corrected, link_terms("dp")),
+        ("slowdown from overlap",): _only(once + end, CONTENTION),
+        ("bubble",): device - _only(steady, slice(HOST)) - _only(end, CONTENTION),
+        ("optimizer",): _only(end, [OPTIMIZER, OPTIMIZER_SWAP]),
+        ("host",): host,
+        ("swap",): _only(once, SWAP),
     }
     # Runs of the job itself say how long it takes, and not why.
     as_run = estimator.estimates(costs)[0].step_time_s / corrected.sum()
-    return {name: max(float(value * as_run), 0) for name, value in seconds.items()}
+    return {uses: terms * as_run for uses, terms in parts.items()}
+
+
+def _only(terms: Floats, kept: int | slice | list[int]) -> Floats:
+    found = np.zeros_like(terms)
+    found[kept] = terms[kept]
+    return found
 
 
 def memory_by_stage(estimator: Estimator, workload: Workload, layout: Layout) -> list[dict[str, float]]:

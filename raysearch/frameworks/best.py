@@ -10,6 +10,7 @@ from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
 from raysearch.frameworks.own_layout import as_searched
 from raysearch.frameworks.rewrite import args_for
 from raysearch.frameworks.secrets import masked
+from raysearch.frameworks.switches import real_number
 from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
@@ -56,6 +57,12 @@ def handed_back(
     warning = _checkpoint_warning(launch, job, own, winner.layout)
     if not job.workload.model.vision:
         result = result.replace(notes=(*result.notes, *_saver_notes(job, own, winner.layout)))
+    if own.micro_batch_size != winner.layout.micro_batch_size and _balances_each_micro_batch(launch):
+        note = (
+            "the experts' balancing loss is taken over a micro-batch, so another size changes that loss a "
+            f"little. To keep yours, pass --fix micro_batch_size={own.micro_batch_size}"
+        )
+        result = result.replace(notes=(*result.notes, note))
     new_model = MODEL_FILE in files and json.loads(files[MODEL_FILE]) != json.loads(launch.mm_model or "{}")
     old, new = (
         by_flag(args, launch)
@@ -89,6 +96,18 @@ def _own_layout(launch: Launch, result: Result) -> Layout:
         return result.baseline.candidate.layout if result.baseline else Layout()
     job, args = result.job, Arguments(launch.args, launch.unknowns)
     return as_searched(args, job.workload, launch.launcher.world_size or job.devices)
+
+
+def _balances_each_micro_batch(launch: Launch) -> bool:
+    """Losses over each sequence, or over the global batch, are the same in every layout."""
+    args = Arguments(launch.args)
+    if not (args.has("num-experts") and real_number(args, "moe-aux-loss-coeff", 0)):
+        return False
+    kinds = set(args.values("moe-router-load-balancing-type") or ["aux_loss"])
+    by_group = "group_limited_greedy" in kinds and not args.has("seq-aux")
+    return (by_group or bool(kinds & {"aux_loss", "pai_megatron_aux_loss"})) and not args.has(
+        "use-global-aux-loss"
+    )
 
 
 def _saver_notes(job: Job, own: Layout, layout: Layout) -> Iterator[str]:

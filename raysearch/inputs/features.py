@@ -92,9 +92,22 @@ def read_features(
             raise InputError(
                 f"features: {word} does nothing here. It may need another word, or another value"
             )
+    if not launch:
+        _require_that_it_starts(found, framework)
     # A saver's flag with no count acts on all the layers. The search would cut it to the fewest that fit.
     on_all = {each.name: 0 for each in LAYER_COUNTS if found.held.get(each.of) and not launch}
     return found._replace(held=on_all | found.held)
+
+
+def _require_that_it_starts(found: Features, framework: Framework) -> None:
+    """A script shows by itself that its flags go together."""
+    workload, flags = found.workload, found.flags
+    if not workload.model.experts and (of_experts := [flag for flag in flags if flag.startswith("moe-")]):
+        raise InputError(f"features: --{of_experts[0]} needs a model with experts")
+    kept = feature_settings(workload.stack.features)
+    for feature in KEPT_FEATURES:
+        if feature.name in kept and (reason := feature.refusal(framework, workload, flags)):
+            raise InputError(f"features: {reason}")
 
 
 def _hint(name: str) -> str:

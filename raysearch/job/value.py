@@ -43,6 +43,8 @@ def omit_when_unset(*names: str) -> Any:
 
 def reason_of(problem: Mapping[str, Any]) -> str:
     """One of pydantic's errors, worded to follow a name and a colon."""
+    if problem["type"] == "tuple_type":
+        return "should be a list"
     return str(problem["msg"]).removeprefix("Value error, ").removeprefix("Input ")
 
 

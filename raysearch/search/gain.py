@@ -1,6 +1,7 @@
 """How much faster a layout is than the user's, without what an ignored feature may already give them."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,21 +9,37 @@ from typing import NamedTuple
 import numpy as np
 
 from raysearch.cost.estimator import Estimator
-from raysearch.cost.explain import seconds_by_use, seconds_by_uses
+from raysearch.cost.explain import seconds_by_uses, terms_by_uses
+from raysearch.cost.provenance import probed_terms
+from raysearch.cost.terms import TERMS
 from raysearch.frameworks.not_modelled import ignored_in_script
 from raysearch.frameworks.rewrite import args_for
 from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.framework_options import Ignored
 from raysearch.job.launch import Launch
-from raysearch.job.layouts import Layouts
+from raysearch.job.layouts import Floats, Layouts
 from raysearch.job.lengths import at_extreme_lengths
-from raysearch.journal.result import GainPart, Source
+from raysearch.journal.result import GainPart
 from raysearch.search.ranking import Standing
 
 # Narrower numbers or frozen weights still leave about half of the arithmetic. Anything else can be hidden.
 _LEAST_LEFT = {"compute": 0.5}
 _WORTH_NAMING = 0.1
+LARGE_GAIN = 1.3
+"""One above this is explained."""
+# A part of a gain is called measured if less than this of it lies in terms that no probe timed.
+_LEFT_UNMEASURED = 0.2
+# Every layout does the same arithmetic, so "compute" would explain nothing. By use and term.
+_FINER = {
+    **dict.fromkeys((("compute", "matmul"), ("compute", "narrow matmul")), "matrix products"),
+    **dict.fromkeys(
+        (("compute", "memory"), ("compute", "kernel"), ("compute", "cast")), "memory-bound kernels"
+    ),
+    ("compute", "attention"): "attention",
+    ("compute", "loss"): "logits and loss",
+    ("optimizer", "optimizer swap"): "swapping the optimizer",
+}
 
 
 class Speedup(NamedTuple):
@@ -47,24 +64,28 @@ class Gains:
         return Speedup(speedup, speedup * self._sure_part(*layouts) * self._at_any_length(*layouts))
 
     def parts(self, other: Layout, own: Layout) -> list[GainPart]:
-        """The uses of time that give most of a gain."""
-        before, after = (seconds_by_use(self.estimator, self.job.workload, layout) for layout in (own, other))
-        saved_s = {use: before[use] - after[use] for use in before}
-        least_s = _WORTH_NAMING * (sum(before.values()) - sum(after.values()))
-        return [
-            GainPart(use=use, own_s=before[use], winner_s=after[use], source=self._source(use))
-            for use in sorted(saved_s, key=saved_s.__getitem__, reverse=True)
-            if saved_s[use] > least_s
-        ]
+        """The uses of time that give most of a gain, the largest first."""
+        before, after = self._terms_by_use(own), self._terms_by_use(other)
+        saved = {use: before[use] - after[use] for use in before}
+        least_s = _WORTH_NAMING * sum(terms.sum() for terms in saved.values())
+        is_probed = probed_terms(self.estimator, self.job)
 
-    def _source(self, use: str) -> Source:
-        if use.endswith("communication"):
-            crosses_nodes = self.job.devices > self.job.hardware.devices_per_node
-            needed = {"node", "network"} if crosses_nodes else {"node"}
-        else:
-            # No probe times the host, a swap, or what an overlap costs.
-            needed = {"operators" if use in ("compute", "recompute", "bubble", "optimizer") else use}
-        return "measured" if needed <= self.estimator.probed else "preset"
+        def part(use: str) -> GainPart:
+            own_s, winner_s = (max(float(terms[use].sum()), 0) for terms in (before, after))
+            is_measured = np.abs(saved[use][~is_probed]).sum() < _LEFT_UNMEASURED * saved[use].sum()
+            return GainPart(
+                use=use, own_s=own_s, winner_s=winner_s, source="measured" if is_measured else "preset"
+            )
+
+        in_order = sorted(saved, key=lambda use: saved[use].sum(), reverse=True)
+        return [part(use) for use in in_order if saved[use].sum() > least_s]
+
+    def _terms_by_use(self, layout: Layout) -> dict[str, Floats]:
+        found = defaultdict[str, Floats](lambda: np.zeros(len(TERMS)))
+        for (use, *_), terms in terms_by_uses(self.estimator, self.job.workload, layout).items():
+            for index, name in enumerate(TERMS):
+                found[_FINER.get((use, name), use)][index] += terms[index]
+        return found
 
     def _at_any_length(self, other: Layout, own: Layout) -> float:
         """The part of a speedup that is left however long the data's documents are."""

@@ -10,7 +10,7 @@ import torch
 from raysearch.worker.devices import Device
 
 # Raise it when a change to this package alters what a probe measures, so that old results are not reused.
-REVISION = 2
+REVISION = 3
 _OLDEST_MEGATRON = (0, 12)
 _TRAINING_LIBRARIES = ("mindspeed", "transformer-engine")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from raysearch.job import Job, Layout
+from raysearch.job import Framework, Job, Layout, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Dimension
 from raysearch.job.layouts import Num
@@ -35,6 +35,10 @@ class Feature(Dimension):
     def read(self, args: Arguments, layout: Layout) -> Any:
         """One that is not searched may give a word, and is read with no layout."""
         return super().read(args, layout) if args.has(*self.spelling.values()) else 0
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        """Why the framework would not start with it, in a job without a script. `flags` are of --features."""
+        return None
 
     def suits(self, layout: Layout) -> bool:
         """Of one that is not searched. Where not, its flags are left out of the layout's command line."""

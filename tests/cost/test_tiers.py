@@ -100,6 +100,7 @@ def test_a_job_file_describes_its_own_tiers(tmp_path):
         ([{"devices": 36, "gb_per_s": 99}], "36 devices does not hold two or more whole nodes of 8"),
         ([{"devices": 72, "gb_per_s": 99}, {"devices": 128, "gb_per_s": 70}], "128 devices .* ones of 72"),
         ([{"devices": 32}], "gb_per_s"),
+        ({"devices": 32, "gb_per_s": 99}, "tiers is .*: should be a list"),
         ([{"devices": 32, "gb_per_s": 99, "latency": 3}], "latency"),
     ],
 )

@@ -56,6 +56,16 @@ def test_the_unfused_form_launches_no_fused_kernel(launched, op, shape, expected
     assert expected in found and not found & FUSED
 
 
+@pytest.mark.parametrize(
+    ("precision", "cast"),
+    [("fp8", "DynamicQuant"), ("mxfp8", "DynamicMxQuant"), ("blockwise fp8", "DynamicBlockQuant")],
+)
+def test_a_narrow_product_is_mindspeeds(launched, precision, cast):
+    kernels = launched(OperatorProbe(op="linear", shape=(256, 512, 384), dtype=precision))
+    results = {kernel.tensors[-1] for kernel in kernels if kernel.name.startswith("QuantMatmul")}
+    assert cast in names(kernels) and results == {"bf16[256,384]", "bf16[256,512]", "bf16[384,512]"}
+
+
 @pytest.mark.parametrize("queries", [2048, 8192])
 def test_attention_is_flash_with_a_boolean_mask(device, launched, queries):
     device.api.reset_peak_memory_stats()

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raysearch.worker.devices.observers import Observer
+from raysearch.worker.devices.scaled_mm import Pass, scaled_product
 
 DTYPES = MappingProxyType({"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16})
 
@@ -91,6 +92,12 @@ class Device(ABC):
             enable_gqa=query.shape[1] != key.shape[1],
         )
         return output.permute(2, 0, 1, 3)
+
+    def narrow_product(
+        self, precision: str, rows: int, inner: int, columns: int, phase: Pass
+    ) -> Callable[[], Tensor]:
+        """A product of random matrices that are already cast to FP8 or FP4."""
+        return scaled_product(self.torch_device, precision, rows, inner, columns, phase)
 
     # torch has no kernel for these three, so only some devices have them fused.
 

@@ -1,6 +1,7 @@
 """An Ascend NPU, with torch_npu and HCCL, and the kernels that MindSpeed runs on it."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from raysearch.errors import ClusterError
 from raysearch.worker.devices.accelerator import Accelerator
+from raysearch.worker.devices.scaled_mm import Pass, random_matrix
 
 # FlashAttentionScore takes a causal mask of this one size for every sequence length.
 _MASK_SIDE = 2048
@@ -86,6 +88,36 @@ class Npu(Accelerator):
     def grouped_matmul(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         result: Tensor = _GroupedMatmul.apply(x, weights, ends)
         return result
+
+    def narrow_product(
+        self, precision: str, rows: int, inner: int, columns: int, phase: Pass
+    ) -> Callable[[], Tensor]:
+        """With MindSpeed's kernels. `torch._scaled_mm` takes other scales here, or falls back to the host."""
+        import torch_npu
+
+        ops, scaling = torch.ops.npu, dict[str, object]()
+        if precision == "fp8":
+            cast = cast_weight = partial(ops.npu_dynamic_quant, quant_mode="pertensor")
+        elif precision == "mxfp8":
+            cast = cast_weight = partial(ops.npu_dynamic_mx_quant, axis=-1)
+            exponents = torch_npu.float8_e8m0fnu
+            scaling = {"scale_dtype": exponents, "pertoken_scale_dtype": exponents, "group_sizes": [1, 1, 32]}
+        elif precision == "blockwise fp8":
+            cast, cast_weight = (partial(ops.npu_dynamic_block_quant, row_block_size=n) for n in (1, 128))
+            scaling = {"group_sizes": [1, 128, 128]}
+        else:
+            raise ValueError(f"MindSpeed has no product in {precision}")
+        where, narrow = self.torch_device, torch.float8_e4m3fn
+        left, left_scales = cast(random_matrix(rows, inner, where), dst_type=narrow)
+        right, right_scales = cast_weight(random_matrix(columns, inner, where), dst_type=narrow)
+        operands = left, right.t(), right_scales.transpose(0, 1) if scaling else right_scales
+        return partial(
+            ops.npu_quant_matmul,
+            *operands,
+            pertoken_scale=left_scales,
+            output_dtype=torch.bfloat16,
+            **scaling,
+        )
 
 
 class _Rope(torch.autograd.Function):

@@ -4,6 +4,7 @@ import numpy as np
 
 from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
+from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Num
 from raysearch.workload.block import Block
 from raysearch.workload.builder import BOTH_PASSES, Builder
@@ -39,8 +40,33 @@ class CudaGraph(Feature):
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         if not (scope := layout.setting(self.name)):
             return {}
-        impl = "local" if scope == _WHOLE_STEP else "transformer_engine"
-        return {_IMPL: impl, _SCOPE: scope != 1 and tuple(str(scope).split("+"))}
+        if scope == _WHOLE_STEP:
+            # That check reads the loss back, which a graph cannot.
+            return {_IMPL: "local", _SCOPE: scope, "no-check-for-nan-in-loss-and-grad": True}
+        return {_IMPL: "transformer_engine", _SCOPE: scope != 1 and tuple(str(scope).split("+"))}
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        kept, known = feature_settings(workload.stack.features), (*_PARTS, "mamba", "full", _WHOLE_STEP)
+        parts = set(" ".join((*flags.values(_SCOPE), *flags.values(_MODULES))).replace("+", " ").split())
+        if unknown := sorted(parts - set(known)):
+            return f"a CUDA graph has no part {unknown[0][:60]!r}. Its parts are {', '.join(known)}"
+        if not workload.model.experts:
+            return (
+                "a graph of moe parts needs a model with experts"
+                if any("moe" in each for each in parts)
+                else None
+            )
+        if "moe_preprocess" in parts and "moe_router" not in parts:
+            return "a graph of moe_preprocess needs moe_router too"
+        if {"moe", "moe_router"} <= parts:
+            return "a graph of moe holds the router already: leave out moe_router"
+        is_static = "pad_to_capacity" in kept or kept.get("dispatcher") == "hybridep"
+        if (whole := parts & {"moe", _WHOLE_STEP}) and not is_static:
+            return (
+                f"a graph of {min(whole)} cannot wait for the experts' token counts. Pad the experts to a "
+                "capacity, or use cuda-graph=attn,moe_router"
+            )
+        return None
 
     def finish(self, b: Builder, setting: Num) -> None:
         if not (captured := _captured(b, setting)):

@@ -1,7 +1,8 @@
-from raysearch.job import Layout
+from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import in_both
 from raysearch.workload.feature import Feature
+from raysearch.workload.features.moe_dispatcher import dispatcher_in
 from raysearch.workload.layers.routing import capacity_factor
 
 _FACTOR, _PAD = "moe-expert-capacity-factor", "moe-pad-expert-input-to-capacity"
@@ -24,6 +25,11 @@ class CapacityFactor(Feature):
         factor = _factor(args)
         return int(factor) if factor == int(factor) else str(factor)
 
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        if framework == "mindspeed" and dispatcher_in(workload) == "allgather":
+            return "MindSpeed's allgather dispatcher has no capacity factor"
+        return "moe-tp-extend-ep excludes a capacity factor" if flags.has("moe-tp-extend-ep") else None
+
 
 class PadToCapacity(Feature):
     """Every expert's input is padded to its capacity, so shapes are static and no rank waits for another."""
@@ -32,3 +38,8 @@ class PadToCapacity(Feature):
 
     def read(self, args: Arguments, layout: Layout) -> bool:
         return args.has(_PAD) and _factor(args) > 0
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        if dispatcher_in(workload) == "deepep":
+            return "deepep cannot pad the experts to their capacity. alltoall and hybridep can"
+        return None

@@ -1,6 +1,7 @@
 from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import in_both
+from raysearch.job.layout import feature_settings
 from raysearch.workload.feature import Feature
 from raysearch.workload.layers.dispatch import DISPATCHERS
 
@@ -16,6 +17,10 @@ def dispatcher_of(args: Arguments) -> str | None:
     if kind == "flex":
         return "hybridep" if args.get(_BACKEND) == "hybridep" and not args.has(_OLD_DEEPEP) else "deepep"
     return kind if kind in DISPATCHERS else "alltoall"
+
+
+def dispatcher_in(workload: Workload) -> str:
+    return str(feature_settings(workload.stack.features).get("dispatcher", "alltoall"))
 
 
 class Dispatcher(Feature):
@@ -37,3 +42,8 @@ class Dispatcher(Feature):
         if kind in FLEX_BACKENDS:
             return {_FLAG: "flex", _BACKEND: kind}
         return {_FLAG: kind} if kind else {}
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        if (kind := dispatcher_in(workload)) in FLEX_BACKENDS and framework == "mindspeed":
+            return f"mindspeed has no {kind}. Its dispatchers are alltoall, alltoall_seq and allgather"
+        return None

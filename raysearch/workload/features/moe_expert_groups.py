@@ -1,7 +1,9 @@
 from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
+from raysearch.job.layout import feature_settings
 from raysearch.workload.feature import Feature
 from raysearch.workload.features.moe_dispatcher import FLEX_BACKENDS, dispatcher_of
+from raysearch.workload.layers.routing import expert_groups
 
 _GROUPS, _CHOSEN = "moe-router-num-groups", "moe-router-group-topk"
 
@@ -22,4 +24,16 @@ class ExpertGroups(Feature):
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         setting = layout.setting(self.name)
-        return dict(zip((_CHOSEN, _GROUPS), setting.split("of"), strict=True)) if setting else {}
+        return dict(zip((_CHOSEN, _GROUPS), expert_groups(setting), strict=True)) if setting else {}
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        chosen, groups = expert_groups(feature_settings(workload.stack.features)[self.name])
+        if not (experts := workload.model.experts):
+            return "expert-groups needs a model with experts"
+        if experts.count % groups:
+            return f"{groups} groups do not divide the {experts.count} experts"
+        if (open_experts := experts.count // groups * chosen) < experts.topk:
+            return (
+                f"{chosen} of {groups} groups have {open_experts} experts, and a token visits {experts.topk}"
+            )
+        return None

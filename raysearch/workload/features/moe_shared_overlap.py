@@ -1,12 +1,13 @@
 from dataclasses import replace
 
-from raysearch.job import Layout
+from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import in_both
 from raysearch.job.layouts import Num
 from raysearch.workload.block import Calls
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
+from raysearch.workload.features.moe_dispatcher import dispatcher_in
 
 # These schedule the shared experts themselves.
 _OTHER_OVERLAPS = ("moe-alltoall-overlap-comm", "moe-allgather-overlap-comm", "moe-fb-overlap")
@@ -21,6 +22,11 @@ class SharedExpertOverlap(Feature):
 
     def read(self, args: Arguments, layout: Layout) -> bool:
         return args.has(*self.flags) and args.has("num-experts") and not args.has(*_OTHER_OVERLAPS)
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        if (kind := dispatcher_in(workload)) in ("allgather", "alltoall_seq"):
+            return f"moe-shared-expert-overlap needs the alltoall dispatcher, not {kind}"
+        return None
 
     def transform(self, b: Builder, setting: Num) -> None:
         assert b.model.experts

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from raysearch.job import Job, Layout
-from raysearch.job.arguments import Arguments
+from raysearch.job import Framework, Job, Layout, Workload
+from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.limit import Limit
 from raysearch.workload.feature import Feature
-from raysearch.workload.features.moe_dispatcher import dispatcher_of
+from raysearch.workload.features.moe_dispatcher import dispatcher_in, dispatcher_of
 
 
 class TpExtendEp(Feature):
@@ -15,6 +15,14 @@ class TpExtendEp(Feature):
     def read(self, args: Arguments, layout: Layout) -> bool:
         """Older releases call the sequential dispatcher `alltoall`."""
         return args.has(*self.flags) and dispatcher_of(args) in ("alltoall", "alltoall_seq")
+
+    def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
+        is_on = layout.setting(self.name)
+        return dict.fromkeys((*self.flags, "moe-permutation-async-comm"), True) if is_on else {}
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        is_sequential = dispatcher_in(workload) == "alltoall_seq"
+        return None if is_sequential else "moe-tp-extend-ep needs dispatcher=alltoall_seq"
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         """Beside today's `alltoall`, MindSpeed-LLM's router still splits its scores over tp, and crashes."""

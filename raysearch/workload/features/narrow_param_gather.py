@@ -31,8 +31,9 @@ class NarrowParamGather(Feature):
         return args.has(*GATHERS) and bool(recipe_in(args)) and not args.has("use-torch-fsdp2")
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
-        is_on = layout.setting(self.name)
-        return gather_flags(workload.precision) | {"use-distributed-optimizer": True} if is_on else {}
+        if not layout.setting(self.name):
+            return {}
+        return gather_flags(workload.precision, framework == "megatron") | {"use-distributed-optimizer": True}
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         if not (args.has(*GATHERS) or strategy_of(job.workload)):

@@ -25,6 +25,10 @@ GATHERS = ("fp8-param-gather", "fp4-param-gather")
 _FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8", "mxfp8-32x32", "custom")
 REUSED_BUFFER = "reuse-grad-buf-for-mxfp8-param-ag"
 PRECISION_FLAGS = (*_FORMATS, *GATHERS, REUSED_BUFFER, "fp8-recipe", "fp4-recipe")
+MC2_FLAGS = ("use-ascend-mc2", "use-mc2")
+"""MindSpeed refuses them with any recipe but MXFP8."""
+COC_FLAGS = ("use-ascend-coc", "coc-fused-kernel", "coc-mode", "coc-parallel-num")
+"""It refuses them with Transformer Engine's layers, which alone have FP8."""
 
 
 def recipe_in(args: Arguments) -> str | None:
@@ -44,8 +48,9 @@ def precision_flags(precision: str, recipe: str | None = None) -> Flags:
     return {"fp8-format": "hybrid", "fp8-recipe": "mxfp8" if precision == "mxfp8" else recipe}
 
 
-def gather_flags(precision: str) -> Flags:
-    return {GATHERS[precision == "nvfp4"]: True, REUSED_BUFFER: precision == "mxfp8"}
+def gather_flags(precision: str, can_reuse: bool) -> Flags:
+    """megatron-core 0.12, and so MindSpeed, cannot reuse the gradients' buffer."""
+    return {GATHERS[precision == "nvfp4"]: True, REUSED_BUFFER: precision == "mxfp8" and can_reuse}
 
 
 def layer_weight_bytes(workload: Workload) -> float:
@@ -69,12 +74,19 @@ class Precision(Feature):
 
     def note(self, args: Arguments) -> str | None:
         if args.has(*_FORMATS) and args.get("transformer-impl") == "local":
-            return "--transformer-impl local has no FP8 or FP4, so the script is read as having none"
+            return (
+                "--transformer-impl local has no FP8 or FP4, so the script is read as having none. "
+                "MindSpeed refuses the two together"
+            )
         return None
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         kept = feature_settings(workload.stack.features)
         return precision_flags(kept[self.name], kept.get("fp8_recipe")) if self.name in kept else {}
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        other = GATHERS[workload.precision != "nvfp4"]
+        return f"{other} is not for {workload.precision}" if flags.has(other) else None
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         workload, name = job.workload, recipe_name(job.workload)
@@ -123,12 +135,16 @@ def _whole_blocks(workload: Workload, args: Arguments) -> Iterator[Limit]:
 
 def _split_widths(model: Model) -> dict[str, int]:
     heads, latent = model.num_attention_heads, model.latent_attention
+    has_mlp = model.dense_layers or (model.experts and model.experts.shortcut)
     widths = {
-        "the MLP's": model.ffn_hidden_size if model.dense_layers else 0,
+        "the MLP's": model.ffn_hidden_size if has_mlp else 0,
         "the shared experts'": model.experts.shared_ffn_hidden_size if model.experts else 0,
         "attention's": heads * (latent.v_head_dim if latent else model.head_width),
         "the projection's": 0 if latent else (heads + 2 * model.kv_heads) * model.head_width,
     }
+    for name, mixer in (("the delta net's", model.delta_net), ("Mamba's", model.mamba)):
+        if mixer:
+            widths |= {f"{name} projection's": mixer.projection_size, f"{name} inner": mixer.inner_size}
     return {what: width for what, width in widths.items() if width}
 
 
@@ -185,3 +201,6 @@ class ReuseQuantizedWeight(Feature):
 
     name = "reuse_quantized_weight"
     spelling = {"mindspeed": "fp8-reuse-quantized-weight"}
+
+    def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        return None if workload.is_narrow else "fp8-reuse-quantized-weight needs --precision"

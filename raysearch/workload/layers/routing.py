@@ -73,13 +73,18 @@ def busiest_load(b: Builder, experts: Experts) -> Load:
     return Load._make(np.minimum(1 + largest * np.sqrt(v), most) for v in (lasting + burst, lasting))
 
 
-def places_reached(b: Builder, experts: Experts, places: Num) -> Num:
-    """How many of these ranks or nodes, which share the experts equally, hold any that a token visits."""
-    setting = b.kept.get("expert_groups", "1of1")
+def expert_groups(setting: object) -> tuple[int, int]:
+    """How many a token chooses, and how many there are."""
     match = re.fullmatch(r"(\d{1,4})of(\d{1,4})", str(setting))
     chosen, groups = map(int, match.groups()) if match else (0, 0)
     if not 0 < chosen <= groups:
         raise InputError(f"expert-groups is {setting}: should be the chosen groups of all, as in 4of8")
+    return chosen, groups
+
+
+def places_reached(b: Builder, experts: Experts, places: Num) -> Num:
+    """How many of these ranks or nodes, which share the experts equally, hold any that a token visits."""
+    chosen, groups = expert_groups(b.kept.get("expert_groups", "1of1"))
     # First its groups, and then its experts among theirs.
     open_places = _occupied(chosen, groups, np.minimum(places, groups)) * np.maximum(places / groups, 1)
     return _occupied(experts.topk, max(experts.count * chosen // groups, experts.topk), open_places)
