@@ -99,6 +99,16 @@ def test_it_keeps_the_scripts_format_and_takes_a_recipe_that_starts(own, precisi
     assert (args.get("fp8-format"), args.get("fp8-recipe")) == expected
 
 
+def test_it_drops_a_tp_overlap_that_transformer_engine_lacks():
+    overlap = "--tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap"
+    assert [flags_in(each, overlap).has("tp-comm-overlap") for each in ("fp8", "nvfp4")] == [True, False]
+
+
+def test_a_number_is_no_precision(tmp_path):
+    (row,) = api.predict(table(tmp_path / "runs.csv", ("H100", "bf16", "8", "")))
+    assert "precision is '8': should be one of fp8" in row["refused"]
+
+
 def test_it_writes_no_flag_that_the_release_lacks():
     gathers, reused = "--fp8-format hybrid --fp8-param-gather", "reuse-grad-buf-for-mxfp8-param-ag"
     assert flags_in("mxfp8", gathers).has(reused)
@@ -127,7 +137,7 @@ def test_best_sh_loses_the_overlap_that_mindspeed_refuses_beside_it(tmp_path, ov
         stays or not written.has("use-ascend-mc2")
     )
     assert result.baseline.candidate.layout.setting("tp_overlap") == stays
-    assert any("which MindSpeed refuses beside it" in note for note in result.notes) != stays
+    assert any("which cannot run beside it" in note for note in result.notes) != stays
     assert any("name their weights otherwise" in note for note in result.notes)
 
 
@@ -137,6 +147,7 @@ def test_best_sh_loses_the_overlap_that_mindspeed_refuses_beside_it(tmp_path, ov
         ("b200", "nvfp4", "fp8-param-gather", "fp8-param-gather is not for nvfp4"),
         ("b200", "fp8", "fp4-param-gather", "fp4-param-gather is not for fp8"),
         ("ascend-950", None, "fp8-reuse-quantized-weight", "needs --precision"),
+        ("b200", None, "precision=8", "precision is '8': should be one of"),
     ],
 )
 def test_a_word_of_another_precision_is_refused(device, precision, word, message):

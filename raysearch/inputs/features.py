@@ -106,7 +106,8 @@ def _require_that_it_starts(found: Features, framework: Framework) -> None:
         raise InputError(f"features: --{of_experts[0]} needs a model with experts")
     kept = feature_settings(workload.stack.features)
     for feature in KEPT_FEATURES:
-        if feature.name in kept and (reason := feature.refusal(framework, workload, flags)):
+        is_asked = feature.name in kept or flags.has(*feature.spelling.values())
+        if is_asked and (reason := feature.refusal(framework, workload, flags)):
             raise InputError(f"features: {reason}")
 
 

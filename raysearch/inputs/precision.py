@@ -7,13 +7,13 @@ from raysearch.job import Layout
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.launch import Launch
 from raysearch.workload.features.precision import (
-    COC_FLAGS,
     GATHERS,
-    MC2_FLAGS,
     PRECISION_FLAGS,
     Precision,
     gather_flags,
+    overlaps_refused_with,
     precision_flags,
+    recipe_in,
 )
 
 
@@ -27,15 +27,14 @@ def in_precision(launch: Launch, precision: str) -> tuple[Launch, tuple[str, ...
     flags = _flags(args, precision)
     if own and args.has(*GATHERS):
         flags |= gather_flags(precision, can_reuse=version.releases[-1] > RELEASES[0])
-    refused = list(filter(args.has, COC_FLAGS if precision == "mxfp8" else MC2_FLAGS + COC_FLAGS))
+    changed = args.without(*PRECISION_FLAGS).updated(flags)
+    refused = list(filter(args.has, overlaps_refused_with(recipe_in(changed))))
     note = (
         f"--precision {precision} changes the training, which is in {own or dtype_of(args)} now. Every "
         f"layout, yours too, is taken with {' '.join(Arguments(()).updated(flags).words)}"
     )
     if refused:
-        note += (
-            f", and without {' '.join(f'--{flag}' for flag in refused)}, which MindSpeed refuses beside it"
-        )
+        note += f", and without {' '.join(f'--{flag}' for flag in refused)}, which cannot run beside it"
     if launch.origin:
         note += ", and so best.sh has that. Your script stays as it is"
     notes = [note]
@@ -44,7 +43,7 @@ def in_precision(launch: Launch, precision: str) -> tuple[Launch, tuple[str, ...
             "Transformer Engine's layers name their weights otherwise than the local ones, so a checkpoint "
             "of your script may need a conversion"
         )
-    return launch.replace(args=args.without(*PRECISION_FLAGS, *refused).updated(flags).words), tuple(notes)
+    return launch.replace(args=changed.without(*refused).words), tuple(notes)
 
 
 def _require_support(args: Arguments, version: Version, precision: str) -> None:

@@ -1,7 +1,7 @@
 """What is trained, and the question asked about it."""
 
 from types import MappingProxyType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
@@ -10,7 +10,7 @@ from raysearch.job.hardware import DeviceKind, Hardware
 from raysearch.job.layout import feature_settings
 from raysearch.job.limit import Limit
 from raysearch.job.model import Model
-from raysearch.job.precision import Narrow
+from raysearch.job.precision import FP8_RECIPES, JobPrecision, Narrow
 from raysearch.job.value import Size, Value
 
 Dtype = Literal["fp32", "bf16", "fp16"]
@@ -47,6 +47,15 @@ class Workload(Value):
                 f"a sample's images take {vision.shown.tokens:,} tokens, more than seq_length "
                 f"{self.seq_length}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _precision_is_known(self) -> "Workload":
+        kept = feature_settings(self.stack.features)
+        for name, known in (("precision", get_args(JobPrecision)), ("fp8_recipe", FP8_RECIPES)):
+            if name in kept and kept[name] not in known:
+                given = f"{name.replace('_', '-')} is {str(kept[name])[:40]!r}"
+                raise ValueError(f"{given}: should be one of {', '.join(known)}")
         return self
 
     @property

@@ -9,6 +9,7 @@ from raysearch.job.hardware import Hardware
 JobPrecision = Literal["fp8", "mxfp8", "nvfp4"]
 Narrow = JobPrecision | Literal["blockwise fp8"]
 """`fp8` has one scale for a tensor, and the others one for each block of 32, 16 or 128 values."""
+FP8_RECIPES = ("delayed", "tensorwise", "blockwise")
 NARROW_BYTES = MappingProxyType(
     {"fp8": 1, "blockwise fp8": 1 + 4 / 128, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
 )

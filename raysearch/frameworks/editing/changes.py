@@ -20,7 +20,7 @@ from raysearch.frameworks.world_size import Role, options_of
 from raysearch.job import Job
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
-from raysearch.workload.features.precision import COC_FLAGS, MC2_FLAGS, PRECISION_FLAGS
+from raysearch.workload.features.precision import PRECISION_FLAGS, TP_OVERLAP_FLAGS
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def training_changes(
         # Where the script leaves it unknown, `launch` already has it from --seq-length.
         old[positions] = reading.values[positions]
     for key in (
-        Key(TRAINING, f"--{flag}") for flag in (*PRECISION_FLAGS, *MC2_FLAGS, *COC_FLAGS, "transformer-impl")
+        Key(TRAINING, f"--{flag}") for flag in (*PRECISION_FLAGS, *TP_OVERLAP_FLAGS, "transformer-impl")
     ):
         # `launch` has these as --precision set them.
         old.pop(key, None)

@@ -1,6 +1,7 @@
 from raysearch.job import Framework, Layout, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import in_both
+from raysearch.job.layout import feature_settings
 from raysearch.workload.feature import Feature
 from raysearch.workload.features.moe_dispatcher import dispatcher_in
 from raysearch.workload.layers.routing import capacity_factor
@@ -40,6 +41,8 @@ class PadToCapacity(Feature):
         return args.has(_PAD) and _factor(args) > 0
 
     def refusal(self, framework: Framework, workload: Workload, flags: Arguments) -> str | None:
+        if "capacity_factor" not in feature_settings(workload.stack.features):
+            return "padding the experts needs a capacity, such as capacity-factor=1.25"
         if dispatcher_in(workload) == "deepep":
             return "deepep cannot pad the experts to their capacity. alltoall and hybridep can"
         return None

@@ -37,6 +37,14 @@ class Dispatcher(Feature):
         kind = dispatcher_of(args)
         return None if kind == "alltoall" else kind
 
+    def note(self, args: Arguments) -> str | None:
+        flag, known = (_BACKEND, FLEX_BACKENDS) if args.get(_FLAG) == "flex" else (_FLAG, DISPATCHERS)
+        if args.has("num-experts") and args.has(flag) and args.get(flag) not in known:
+            return (
+                f"the value of --{flag} is not known, so the script is read as having {dispatcher_of(args)}"
+            )
+        return None
+
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         kind = layout.setting(self.name)
         if kind in FLEX_BACKENDS:

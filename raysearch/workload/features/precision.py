@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from raysearch.errors import InputError
 from raysearch.job import DTYPE_BYTES, Framework, Job, Layout, Model, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.layout import feature_settings
 from raysearch.job.limit import Limit
-from raysearch.job.precision import NARROW_BYTES, JobPrecision
+from raysearch.job.precision import FP8_RECIPES, NARROW_BYTES
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import Feature
 from raysearch.workload.narrow_linear import (
@@ -17,18 +17,24 @@ from raysearch.workload.narrow_linear import (
     is_narrow,
     narrow_the_layer,
 )
-from raysearch.workload.recipes import RECIPES, recipe_name, recipe_of
+from raysearch.workload.recipes import recipe_name, recipe_of
 from raysearch.workload.sharding import one_of
 
 _FORMATS = ("fp8-format", "fp8", "fp4-format", "fp4")
 GATHERS = ("fp8-param-gather", "fp4-param-gather")
-_FP8_RECIPES = ("delayed", "tensorwise", "blockwise", "mxfp8", "mxfp8-32x32", "custom")
+_FP8_RECIPES = (*FP8_RECIPES, "mxfp8", "mxfp8-32x32", "custom")
 REUSED_BUFFER = "reuse-grad-buf-for-mxfp8-param-ag"
 PRECISION_FLAGS = (*_FORMATS, *GATHERS, REUSED_BUFFER, "fp8-recipe", "fp4-recipe")
-MC2_FLAGS = ("use-ascend-mc2", "use-mc2")
-"""MindSpeed refuses them with any recipe but MXFP8."""
-COC_FLAGS = ("use-ascend-coc", "coc-fused-kernel", "coc-mode", "coc-parallel-num")
-"""It refuses them with Transformer Engine's layers, which alone have FP8."""
+_MC2 = ("use-ascend-mc2", "use-mc2")
+_COC = ("use-ascend-coc", "coc-fused-kernel", "coc-mode", "coc-parallel-num")
+_USERBUFFERS = ("tp-comm-overlap", "tp-comm-overlap-cfg")
+TP_OVERLAP_FLAGS = (*_MC2, *_COC, *_USERBUFFERS)
+_NO_USERBUFFERS = ("blockwise", "nvfp4")
+
+
+def overlaps_refused_with(recipe: str | None) -> tuple[str, ...]:
+    """CoC excludes Transformer Engine's layers, MC2 takes only MXFP8, and Userbuffers lack two recipes."""
+    return (*_COC, *(() if recipe == "mxfp8" else _MC2), *(_USERBUFFERS if recipe in _NO_USERBUFFERS else ()))
 
 
 def recipe_in(args: Arguments) -> str | None:
@@ -90,8 +96,6 @@ class Precision(Feature):
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         workload, name = job.workload, recipe_name(job.workload)
-        one_of(get_args(JobPrecision), feature_settings(workload.stack.features)[self.name], "precision")
-        one_of(RECIPES, name, "fp8-recipe")
         if name == "nvfp4" and job.framework == "mindspeed":
             raise InputError("MindSpeed does not train in nvfp4. Use fp8 or mxfp8")
         if name == "delayed":
@@ -99,6 +103,10 @@ class Precision(Feature):
                 raise InputError("Megatron refuses --first-last-layers-bf16 with --fp8-recipe delayed")
             for saver in ("recompute_layernorm", "recompute_moe_act"):
                 yield Limit(quantity=saver, most=0, because=f"FP8's delayed recipe excludes {saver}")
+        if name in _NO_USERBUFFERS and job.framework == "megatron" and not args.has(*_USERBUFFERS):
+            yield Limit(
+                quantity="tp_overlap", most=0, because=f"Transformer Engine has no tp overlap in {name}"
+            )
         yield from _whole_blocks(workload, args)
 
     def transform(self, b: Builder, setting: Any) -> None:
@@ -174,6 +182,16 @@ class Bf16Layers(Feature):
         if self.name not in feature_settings(workload.stack.features):
             return {}
         return dict(zip(self.also_reads, (True, *map(str, bf16_layers(workload))), strict=True))
+
+    def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
+        """Megatron's own check covers the flags, and this the word."""
+        layers = max(bf16_layers(job.workload))
+        if layers and job.workload.precision != "nvfp4" and not args.has(self.also_reads[0]):
+            most, because = (
+                job.workload.model.num_layers // layers,
+                f"bf16-layers needs {layers} layers a stage",
+            )
+            yield Limit(quantity="pp", most=most, because=because)
 
 
 def bf16_layers(workload: Workload) -> tuple[int, int]:

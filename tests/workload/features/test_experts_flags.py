@@ -38,6 +38,7 @@ def job_with(
             "h100",
             "have 4 experts, and a token visits 6",
         ),
+        ("padded", "h100", "needs a capacity"),
         ("expert-groups=3", "h100", "as in 4of8"),
         ("cuda-graph=atn", "h100", "has no part 'atn'"),
         ("cuda-graph=moe_preprocess", "h100", "needs moe_router too"),
@@ -82,3 +83,15 @@ def test_a_new_micro_batch_size_is_said_to_change_the_balancing_loss(tmp_path, f
     fix = {"tp": 1, "pp": 1, "cp": 1, "ep": 4, "micro_batch_size": size}
     notes = api.plan(tmp_path / "train.sh", hardware="h100", fix=fix, top=1).notes
     assert any("balancing loss" in note and "micro_batch_size=1" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize(
+    ("flags", "read_as"),
+    [("alltoal", "alltoall"), ("flex --moe-flex-dispatcher-backend ncclep", "deepep"), ("flex", None)],
+)
+def test_a_dispatcher_that_is_not_known_gets_a_note(flags, read_as):
+    words = (
+        f"torchrun --nproc_per_node 8 pretrain_gpt.py {EXPERTS} --moe-token-dispatcher-type {flags}".split()
+    )
+    notes = [note for note in read_request(words, {})[1] if "dispatcher" in note]
+    assert [note.split()[-1] for note in notes] == ([read_as] if read_as else [])

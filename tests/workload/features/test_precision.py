@@ -11,9 +11,12 @@ from raysearch.frameworks.flags import framework_args
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.request import read_request
 from raysearch.job import Layout
+from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
+from raysearch.job.mixers import DeltaNet
 from raysearch.job.presets import PRESETS
 from raysearch.space.limits import broken_limits
+from raysearch.workload.features.precision import Precision
 from tests.workload.features.megatron_jobs import DENSE, EXPERTS, FFN, HIDDEN, LAYERS, TOKENS, Script
 
 FP8, NVFP4 = "--fp8-format hybrid", "--fp4-format e2m1"
@@ -162,6 +165,9 @@ def test_the_flags_read_back(flags):
         (f"{BLOCKWISE} --ffn-hidden-size 11008 --tensor-model-parallel-size 4", {"tp": 4}, None),
         (f"{BLOCKWISE} --seq-length 512", {"tp": 8, "sequence_parallel": True}, "part of a sequence"),
         (f"{BLOCKWISE} --seq-length 512", {"tp": 8}, None),
+        (BLOCKWISE, {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "no tp overlap in blockwise"),
+        (NVFP4, {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "no tp overlap in nvfp4"),
+        (MXFP8, {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, None),
         (FP8, {"recompute_layernorm": 1}, "delayed recipe"),
         (f"{FP8} --fp8-param-gather", {"dp": 8, "zero_stage": 0}, "fp8-param-gather"),
     ],
@@ -190,3 +196,13 @@ def test_what_cannot_run_is_refused(flags, device, message):
 
 def test_the_local_layers_have_no_fp8():
     assert not script(f"{FP8} --transformer-impl local", "a100").job.workload.is_narrow
+
+
+def test_a_delta_nets_projection_is_split_in_whole_blocks():
+    job = script(FP8).job
+    net = {"key_heads": 16, "value_heads": 32, "key_head_dim": 128, "value_head_dim": 128, "conv_kernel": 4}
+    model = job.workload.model.model_copy(update={"delta_net": DeltaNet(**net)})
+    workload = job.workload.model_copy(update={"model": model})
+    limits = list(Precision().limits(job.model_copy(update={"workload": workload}), Arguments(())))
+    broken = [broken_limits(limits, job.workload, Layout(tp=tp)) for tp in (4, 8)]
+    assert not broken[0] and "width of 12,352" in broken[1][0].because
