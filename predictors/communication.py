@@ -34,6 +34,7 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         crossing_s: the latency that each of those tiers adds, and then the network. By default, and where it
             is None, that is one and a half times `latency_s`.
         exchange_efficiency: the part of the network's bandwidth that an all-to-all reaches.
+        network_tiers: how many of the widest of those tiers are part of the network, and so share that loss.
     """
 
     KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
@@ -47,6 +48,7 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         tier_bytes_per_s: Sequence[float] = (),
         crossing_s: Sequence[float | None] = (),
         exchange_efficiency: float = 1.0,
+        network_tiers: int = 0,
     ) -> None:
         self.latency_s = latency_s
         self.node_bytes_per_s = node_bytes_per_s
@@ -55,6 +57,7 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         self.tier_bytes_per_s = tier_bytes_per_s
         self.crossing_s = crossing_s
         self.exchange_efficiency = exchange_efficiency
+        self.network_tiers = network_tiers
 
     def contributions(self, X: ArrayLike) -> Floats:
         """The prediction split into latency, ramp, and transfer inside and between nodes, shape (n, 4)."""
@@ -78,8 +81,10 @@ class CommunicationTimeRegressor(PhysicalRegressor):
         node_rate: float | Floats = self.node_bytes_per_s
         if self.mesh_size > 1:
             node_rate = node_rate * np.clip(local - 1, 1, self.mesh_size - 1) / (self.mesh_size - 1)
-        network_rate = self.network_bytes_per_s * np.where(exchanges, self.exchange_efficiency, 1)
-        rates, members = [node_rate, *self.tier_bytes_per_s, network_rate], [1, local, *in_tiers, size]
+        rates = [node_rate, *self.tier_bytes_per_s, self.network_bytes_per_s]
+        for tier in range(len(rates) - 1 - self.network_tiers, len(rates)):
+            rates[tier] = rates[tier] * np.where(exchanges, self.exchange_efficiency, 1)
+        members = [1, local, *in_tiers, size]
         # In a ring, the members in a tier split its traffic among their shares of the next one's links. The
         # other groups in it are using the rest.
         inside_s, *tiers_s, outside_s = (
