@@ -39,12 +39,14 @@ __all__ = [
 Location = str | os.PathLike[str]
 Source = Location | Sequence[Location]
 """A job file, a model config or hub name, a script with its arguments, the words of a command, or logs."""
+Price = float | str | Mapping[str, float] | Sequence[float | str]
+"""Of a device-hour: 2.5, or one for each hardware, as {"h100": 2.5, "gb200": 6} or [2.5, 6]."""
 
 
 class Options(TypedDict, total=False):
     devices: int | Sequence[int]
     devices_per_node: int
-    hardware: Location | Mapping[str, Any]
+    hardware: Location | Mapping[str, Any] | Sequence[Location | Mapping[str, Any]]
     memory_gib: float
     seq_length: int
     global_batch_size: int
@@ -59,6 +61,8 @@ class Options(TypedDict, total=False):
     compare: Sequence[str]
     stack: Mapping[str, object]
     measured: Sequence[Location]
+    tokens: float | str
+    price: Price
     validate: int
     check: bool
     black_box: bool
@@ -119,24 +123,34 @@ def predict(
     memory_gib: float | None = None,
     features: str | Sequence[str] = (),
     precision: str | None = None,
+    tokens: float | str | None = None,
+    price: Price | None = None,
     black_box: bool = False,
 ) -> list[dict[str, Any]]:
     """Time and memory for each row of a run table, or each run of a log or a folder of logs."""
     from raysearch.commands.predict import predict
     from raysearch.inputs.features import read_words
-    from raysearch.inputs.request import read_hardware
+    from raysearch.inputs.request import ONLY_PLAN_COMPARES, read_compared_hardware
+    from raysearch.job.planning import Planning, named_prices
     from raysearch.job.precision import JobPrecision
+    from raysearch.text_files import validated
     from raysearch.workload.sharding import one_of
 
     for name, value in (("memory_gib", memory_gib), ("devices_per_node", devices_per_node)):
         if value is not None and not 0 < value < 1e9:
             raise InputError(f"--{name.replace('_', '-')} is {value}: should be a positive number")
-    device = read_hardware(_plain(hardware)) if hardware else None
+    device, *others = read_compared_hardware(_plain(hardware)) if hardware else (None,)
+    if others:
+        raise InputError(ONLY_PLAN_COMPARES)
+    planning = validated(Planning, {"tokens": tokens, "price": None if price == [] else price}, "")
+    planning = planning.replace(price=named_prices(planning.price, [device.name] if device else []))
     sources = list(map(Path, _listed(measured or ())))
     words = read_words(features)
     if precision is not None:
         words += (f"precision={one_of(get_args(JobPrecision), precision, '--precision')}",)
-    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, words, bool(black_box))
+    answer = predict(
+        Path(table), device, sources, devices_per_node, memory_gib, words, bool(black_box), planning
+    )
     for note in answer.notes:
         _progress().say(note)
     for each in answer.set_aside:

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from raysearch import api
 from raysearch.errors import RaysearchError
-from raysearch.options import ALL, JOB, MODEL, with_options
+from raysearch.options import ALL, JOB, MODEL, PLANNING, with_options
 from raysearch.printable import printable
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ def run(
     "fix",
     "compare",
     "measured",
+    *PLANNING,
     *MODEL,
     "python",
     "setup",
@@ -106,7 +107,9 @@ def plan(source: Input, as_json: AsJson = False, **options: Any) -> None:
 
 
 @app.command()
-@with_options("hardware", "devices_per_node", "memory_gib", "precision", "features", "measured", "black_box")
+@with_options(
+    "hardware", "devices_per_node", "memory_gib", "precision", "features", "measured", *PLANNING, "black_box"
+)
 def predict(
     table: Annotated[
         Path,

@@ -22,7 +22,7 @@ def _option(kind: Any, metavar: str, about: str, **bounds: Any) -> Any:
 _OPTIONS = {
     "devices": _option(str, "N", "The target world size. plan compares N,N,..."),
     "devices_per_node": _option(int, "N", "Devices in one node.", min=1),
-    "hardware": _option(str, "NAME|FILE", f"{_PRESET_NAMES}, or a YAML file."),
+    "hardware": _option(str, "NAME|FILE", f"{_PRESET_NAMES}, or a YAML file. plan compares NAME,NAME,..."),
     "memory_gib": _option(float, "X", "Memory of one device."),
     "seq_length": _option(int, "N", "Tokens in a sequence."),
     "global_batch_size": _option(int, "N", "Sequences in an optimizer step."),
@@ -39,6 +39,8 @@ _OPTIONS = {
         "PATH",
         "A training log or a folder of them, a run table, a work directory or a profile. Repeatable.",
     ),
+    "tokens": _option(str, "N", "Tokens to train on, as in 2e12 or 2T. Gives the days."),
+    "price": _option(list[str], "X", "Of a device-hour: 2.5, or h100=2.5,gb200=6. Gives the cost."),
     "validate": _option(int, "K", "At most K candidates really run. [default: 3]"),
     "budget": _option(str, "TIME", "At most this long (45m, 2h), or these device-hours (8dh)."),
     "max_nodes": _option(int, "N", "Use, and let the autoscaler add, at most N nodes."),
@@ -77,6 +79,7 @@ JOB = (
     "dtype",
     "precision",
 )
+PLANNING = ("tokens", "price")
 MODEL = ("env", "vocab_size", "images_per_sample", "image_size", "image_tokens", "freeze")
 """What a script or a config leaves open about the model."""
 

@@ -15,6 +15,7 @@ from raysearch.inputs.layouts import given_layouts
 from raysearch.inputs.measured import learned_from, read_measured
 from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import lasting_work_dir, without_best_script
+from raysearch.job.planning import Planning
 from raysearch.job.settings import ClusterSettings, RankSettings
 from raysearch.journal.result import Result
 from raysearch.profiling.probes import choose_probes
@@ -25,6 +26,7 @@ from raysearch.progress import Progress
 from raysearch.report.publish import publish
 from raysearch.search.capacity import likely_layouts, prior_if_it_may_fit
 from raysearch.search.confirm import confirm_memory
+from raysearch.search.days import with_days
 from raysearch.search.guide import Guide, fit_predictors
 from raysearch.search.results import as_result
 from raysearch.search.tuning import acceptance_on, try_baseline, tune_layouts
@@ -104,4 +106,5 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
         )
 
         # Report.
+        result = with_days(result, estimator, request.part(Planning), ranks.launch)
         return publish(result, estimator, learned, given.compared, ranks.launch, journal, trainer.python)

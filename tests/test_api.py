@@ -26,7 +26,9 @@ def test_every_command_and_every_key_can_be_reached():
     commands = {command.callback.__name__ for command in cli.app.registered_commands}
     assert commands - set(api.__all__) == {"schema"}
     keys = {field.alias or name for name, field in Request.model_fields.items()}
-    assert keys - {"model", "script", "launch", "unsaid"} == set(api.Options.__annotations__)
+    assert keys - {"model", "script", "launch", "unsaid", "other_hardware"} == set(
+        api.Options.__annotations__
+    )
     assert set(inspect.signature(cli.run).parameters) - keys == {"source", "dry_run", "as_json"}
 
 
@@ -57,6 +59,10 @@ def test_the_schema_takes_every_job_file_that_is_shipped():
     jobs = [job for file in files if "seq_length" in (job := yaml.safe_load(file.read_text()))]
     jobs += [
         {"script": "a.sh 8", "env": {"TP": 2}, "budget": "1h", "hardware": {"base": "a100", "memory_gib": 40}}
+    ]
+    jobs += [
+        {"hardware": ["h100", {"base": "a100"}], "tokens": tokens, "price": price}
+        for tokens, price in (("2T", 2.5), (2e12, [2.5, "$6"]), (15, {"h100": 2.5}))
     ]
     assert len(jobs) > 5 and not any(map(faults, jobs))
 

@@ -16,11 +16,14 @@ from raysearch.inputs.run_table import TableRun, parse_run, read_rows, run_id
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Hardware, Workload
 from raysearch.job.layouts import Layouts
+from raysearch.job.lengths import tokens_per_step
+from raysearch.job.planning import Planning
 from raysearch.job.precision import require_precision
 from raysearch.job.presets import PRESETS, chip_named_in
 from raysearch.journal.records import Estimate, TrainingProbe
-from raysearch.journal.result import SetAside
+from raysearch.journal.result import DaysAndCost, SetAside
 from raysearch.report.wording import basis_sentence
+from raysearch.search.days import NO_TOKENS, days_and_cost, no_price
 from raysearch.search.results import basis
 
 
@@ -96,6 +99,15 @@ def _in_logs(logs: Logs, hardware: Hardware) -> Iterator[tuple[str, _Asked | str
         yield name.removeprefix(f"{folder}/"), asked
 
 
+def _days_of(asked: _Asked, estimate: Estimate, planning: Planning) -> DaysAndCost:
+    if not planning.tokens:
+        return DaysAndCost()
+    seconds = estimate.step_time_s * planning.tokens / tokens_per_step(asked.run.workload)
+    return days_and_cost(
+        seconds, estimate, asked.run.layout.world_size, planning.price_of(asked.hardware.name)
+    )
+
+
 def predict(
     table: Path,
     hardware: Hardware | None = None,
@@ -104,12 +116,14 @@ def predict(
     memory_gib: float | None = None,
     features: tuple[str, ...] = (),
     black_box: bool = False,
+    planning: Planning | None = None,
 ) -> Predictions:
     """The arguments override the table's device, devices_per_node and device_memory_gib columns.
 
     `features` are added to every run's own.
     """
-    notes: list[str] = []
+    planning = planning or Planning()
+    notes = [NO_TOKENS] if planning.price and not planning.tokens else []
     if is_log(table):
         if not hardware:
             raise InputError(f"a log does not name its device. Pass --hardware: one of {', '.join(PRESETS)}")
@@ -147,12 +161,14 @@ def predict(
         learned = learned_from(records, device, job, precision=precision)
         estimator = Estimator(device, precision, learned.measurements)
         notes += [*learned.notes, basis_sentence(basis(estimator), device.name)]
+        notes += no_price(planning, device)
         unused = {each.name: each for each in learned.set_aside}
         times_set_aside.update(unused.keys())
         reasons = unused | reasons
         rests_on = "measured" if learned.measurements else "preset"
         for (index, asked), estimate in zip(group.items(), estimate_runs(estimator, runs), strict=True):
             answers[index] |= estimate.model_dump() | {
+                **_days_of(asked, estimate, planning).model_dump(),
                 "basis": rests_on,
                 "not_modelled": list(asked.not_modelled),
             }

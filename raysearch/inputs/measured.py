@@ -79,14 +79,16 @@ def learned_from(
     workload: Workload | None = None,
     setup: Setup | None = None,
     precision: str | None = None,
+    only_named: bool = False,
 ) -> Learned:
     """What holds for this hardware. `setup` narrows journals to one.
 
     A profile's stages and memory count only if it is of this `workload`'s model, and a run with features that
     are not modelled only if the workload has them too. A run in FP8 or FP4 counts only if that is the
-    workload's precision, or else this `precision`.
+    workload's precision, or else this `precision`. With `only_named`, what does not name this hardware is
+    not taken to be of it.
     """
-    learner = _Learner(hardware, workload, setup, workload.precision if workload else precision)
+    learner = _Learner(hardware, workload, setup, workload.precision if workload else precision, only_named)
     measurements, notes, set_aside = list[Measurement](), list[str](), list[SetAside]()
     findings = []
     for path, content in sources.items():
@@ -146,6 +148,7 @@ class _Learner:
     setup: Setup | None
     precision: str | None = None
     """None leaves the choice of runs to the estimator."""
+    only_named: bool = False
 
     def items(self, source: str, content: Records) -> Iterator[Item]:
         if isinstance(content, Logs):
@@ -159,6 +162,8 @@ class _Learner:
 
         A chip of another generation counts as its nearest preset only where that stands in for it, `in_use`.
         """
+        if self.only_named and (not device_name or self._is_unknown_device(device_name)):
+            return True
         if not (chip := chip_named_in(device_name or "")):
             return False
         if chip.preset.device != self.hardware.device:
@@ -269,7 +274,7 @@ class _Learner:
     def row(self, run: TableRun) -> Measurement:
         name = self.hardware.name
         if self._is_other_device(run.device, self.setup):
-            raise CellError(f"measured on {run.device}, not on {name}")
+            raise CellError(f"measured on {run.device or 'a device with no name'}, not on {name}")
         if name in PRESETS and self._is_unknown_device(run.device):
             raise CellError(
                 f"measured on {run.device}, which is not known to be {name}. If it is, write {name}"
@@ -294,6 +299,11 @@ class _Learner:
 
     def _logs(self, logs: Logs) -> Iterator[Item]:
         for name, run in logs.runs.items():
+            if self.only_named:
+                yield SetAside(
+                    name=name, reason="a log does not name its device, so it is the first hardware's"
+                )
+                continue
             try:
                 probe = probe_of(run, logs.beside, self.hardware)
                 outcome, why_no_peak = outcome_of(run, probe, self.hardware)

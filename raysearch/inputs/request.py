@@ -23,6 +23,7 @@ from raysearch.inputs.script import is_script, read_script, read_variables, scri
 from raysearch.job import Dtype, Framework, FrameworkOptions, Hardware, Layout, Model
 from raysearch.job.budget import Budget
 from raysearch.job.job import Devices, GlobalBatchSize
+from raysearch.job.planning import Planning, named_prices
 from raysearch.job.precision import JobPrecision
 from raysearch.job.presets import PRESETS
 from raysearch.job.settings import AS_LIST, ClusterSettings, RankSettings
@@ -31,6 +32,8 @@ from raysearch.space.fix import fix_pairs, read_fix, read_layout
 from raysearch.text_files import nearest, read_fields, read_json, validated
 
 DEFAULT_JOB_FILE = Path("raysearch.yaml")
+ONLY_PLAN_COMPARES = "give one hardware; only `plan` compares several"
+_MOST_HARDWARE = 16
 _YAML = (".yaml", ".yml")
 _ONLY_FOR_A_SCRIPT = ("env", "real_data", "profile_ranks", "profile_steps", "vocab_size")
 _READ_WITH_A_SCRIPT = (
@@ -48,7 +51,7 @@ _ANY_MODEL = Model(num_layers=1, hidden_size=2, num_attention_heads=1, ffn_hidde
 _LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
-class Request(ImageSettings, ClusterSettings, RankSettings):
+class Request(ImageSettings, ClusterSettings, RankSettings, Planning):
     """The keys of a job file. A flag of the same name overrides each.
 
     Only the commands and `inputs` see it. The rest get a job, or one `part`.
@@ -75,7 +78,9 @@ class Request(ImageSettings, ClusterSettings, RankSettings):
     devices: Annotated[tuple[Devices, ...], AS_LIST, Field(max_length=32)] = ()
     """The target world size. `plan` compares several."""
     hardware: Hardware | None = None
-    """A preset's name, a file, or the fields. `run` detects it."""
+    """A preset's name, a file, or the fields. `run` detects it, and `plan` compares several."""
+    other_hardware: SkipJsonSchema[tuple[Hardware, ...]] = ()
+    """Those that `hardware` lists after its first."""
     memory_gib: Positive | None = None
     """Memory of one device."""
     framework: Annotated[Framework, _LOWER_CASE] | None = None
@@ -116,6 +121,10 @@ class Request(ImageSettings, ClusterSettings, RankSettings):
             else self.features
         )
 
+    @property
+    def compared_hardware(self) -> tuple[Hardware, ...]:
+        return (self.hardware, *self.other_hardware) if self.hardware else ()
+
     def part(self, kind: type[V]) -> V:
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
@@ -149,6 +158,23 @@ def read_hardware(value: str | Mapping[str, Any], base: Path = Path()) -> Hardwa
     if "tiers" in value and (problem := hardware.tiers_problem()):
         raise InputError(f"{source}: tiers: {problem}")
     return hardware
+
+
+def read_compared_hardware(value: object, base: Path = Path()) -> tuple[Hardware, ...]:
+    """One, a list, or names and files with commas between them. Each must have a name of its own."""
+    if isinstance(value, str) and not os.path.isfile(base / value):
+        value = [word.strip() for word in value.split(",")]
+    listed = value if isinstance(value, list) else [value]
+    if not 0 < len(listed) <= _MOST_HARDWARE:
+        raise InputError(f"hardware lists {len(listed)}: should be 1 to {_MOST_HARDWARE}")
+    found: dict[str, Hardware] = {}
+    for each in listed:
+        if not each or not isinstance(each, str | dict | Hardware):
+            raise InputError(f"hardware has {each!r}: should be a preset's name, a file, or the fields")
+        hardware = each if isinstance(each, Hardware) else read_hardware(each, base)
+        if found.setdefault(hardware.name.lower(), hardware) != hardware:
+            raise InputError(f"hardware lists two that are both called {hardware.name}. Give each a `name`")
+    return tuple(found.values())
 
 
 def read_request(
@@ -188,8 +214,12 @@ def read_request(
         fields.pop("model", None)
         given.pop("model", None)
     # The file is checked alone first, so that an error in it names it.
-    validated(Request, implied | fields, file)
+    of_file = validated(Request, implied | fields, file)
     request = validated(Request, implied | fields | given, "")
+    # A file's prices are for its own hardware, whichever of that a flag now picks.
+    priced = of_file if of_file.hardware and "price" not in given else request
+    names = [each.name for each in priced.compared_hardware]
+    request = request.model_copy(update={"price": named_prices(request.price, names)})
     if request.layout and "validations" not in request.model_fields_set:
         request = request.model_copy(update={"validations": request.validations + 1})
     model, remarks = with_images(request.model, request)
@@ -207,6 +237,8 @@ def read_request(
 
 def for_training(request: Request, notes: tuple[str, ...]) -> tuple[Request, tuple[str, ...]]:
     """For the commands that start ranks. A log has a job, but no program."""
+    if request.other_hardware:
+        raise InputError(ONLY_PLAN_COMPARES)
     if not is_logged(request.launch):
         return request, notes
     if request.black_box:
@@ -267,8 +299,9 @@ def _with_logs_read(
 
 def _job_file(path: Path) -> dict[str, Any]:
     fields = read_fields(path)
-    for name in {"launch", "unsaid"} & set(fields):
-        raise InputError(f"{path}: unknown key {name!r}. Did you mean 'script'?")
+    for name, meant in {"launch": "script", "unsaid": "script", "other_hardware": "hardware"}.items():
+        if name in fields:
+            raise InputError(f"{path}: unknown key {name!r}. Did you mean {meant!r}?")
     return fields
 
 
@@ -299,8 +332,8 @@ def _implied(
 
 
 def _resolve(values: dict[str, Any], base: Path) -> None:
-    if isinstance(values.get("hardware"), str | dict):
-        values["hardware"] = read_hardware(values["hardware"], base)
+    if "hardware" in values:
+        values["hardware"], *values["other_hardware"] = read_compared_hardware(values["hardware"], base)
     if "script" in values:
         values["script"] = script_words(values["script"], base)
     if isinstance(values.get("layout"), str):

@@ -17,11 +17,18 @@ def job_schema() -> dict[str, Any]:
     """`Request` describes the values once read. A file may also use the short forms that are added here."""
     schema: dict[str, Any] = json.loads(json.dumps(Request.model_json_schema()), object_hook=_with_bounds)
     keys, definitions = schema["properties"], schema["$defs"]
+    named, price = _TEXT | {"examples": list(PRESETS)}, {"type": ["string", "number"]}
     short_forms: dict[str, list[Any]] = {
         **{key: [_TEXT] for key in ("model", "script", "features", "measured", "freeze", "budget", "layout")},
         "compare": [_TEXT, {"type": "array", "items": _TEXT}],
         **{key: [_WHOLE, _TEXT] for key in ("devices", "image_size", "profile_ranks", "profile_steps")},
-        "hardware": [_TEXT | {"examples": list(PRESETS)}],
+        "hardware": [named, {"type": "array", "items": {"anyOf": [named, {"$ref": "#/$defs/Hardware"}]}}],
+        "tokens": [_TEXT],
+        "price": [
+            _TEXT,
+            {"type": "array", "items": price},
+            {"type": "object", "additionalProperties": price},
+        ],
         "env": [{"type": "object", "additionalProperties": _SCALAR}, {"type": "array", "items": _TEXT}],
     }
     for key, forms in short_forms.items():

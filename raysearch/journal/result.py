@@ -51,7 +51,18 @@ class Traced(Value):
     """Whether the candidate still fits when any excess of the first over the second is added."""
 
 
-class Candidate(Value):
+class DaysAndCost(Value):
+    """Of training on --tokens at --price, and null without them. Low and high bound a 90% interval."""
+
+    days: float | None = None
+    days_low: float | None = None
+    days_high: float | None = None
+    cost: float | None = None
+    cost_low: float | None = None
+    cost_high: float | None = None
+
+
+class Candidate(DaysAndCost):
     layout: Layout
     predicted: Estimate
     """If the candidate was run, the prediction made before that."""
@@ -161,9 +172,14 @@ class Explained(Value):
     """The fullest stage's memory by what it holds."""
 
 
-class ClusterSize(Value):
+class ClusterSize(DaysAndCost):
+    """One of the clusters that `plan` compares, with the days and cost of its best layout."""
+
+    hardware: str | None = None
     devices: int
     best: Candidate | None
+    price: float | None = None
+    basis: Basis | None = None
     device_hours_per_billion_tokens: float | None = None
     refused: str | None = None
 
@@ -226,6 +242,9 @@ class Result(Value):
     set_aside: tuple[SetAside, ...] = ()
     comparison: tuple[Explained, ...] = ()
     sizes: tuple[ClusterSize, ...] = ()
+    tokens: int | None = None
+    price: float | None = None
+    """Of a device-hour of the job's hardware."""
     findings: tuple[TraceFinding, ...] = ()
     failed_proxy_runs: tuple[ProxyFailure, ...] = ()
     validation_skipped: Skipped | None = None

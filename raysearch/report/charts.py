@@ -3,20 +3,24 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from raysearch.job.layouts import Floats
-from raysearch.journal.result import Candidate
+from raysearch.journal.result import Candidate, ClusterSize
 from raysearch.report.overview import ScoredSpace, TimedStep
+from raysearch.report.planning import cost_interval, days_interval, short
 from raysearch.report.wording import figure
 
 # Layouts that would cover each other are drawn once, which bounds the page's size.
 _CELLS_ACROSS, _CELLS_DOWN = 250, 100
 _SLOWEST_SHOWN, _LARGEST_SHOWN = 10, 4
 _MOST_TRADE_OFFS = 60
+# The page's colours, in an order in which the first few are easy to tell apart.
+_FAR_APART = (0, 8, 2, 10, 5, 4, 1, 9, 3, 6, 7, 11)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,13 @@ class LogAxis:
             values = [v for n in decades for step in steps if self.low <= (v := step * 10.0**n) <= self.high]
             if len(values) <= 7:
                 break
-        return [(float(self.at(v)), f"{v:,.0f}" if v >= 100 else f"{v:.3g}") for v in values]
+        return [(float(self.at(v)), _tick(v)) for v in values]
+
+
+def _tick(value: float) -> str:
+    if value >= 10_000:
+        return short(value)
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def scatter(scored: ScoredSpace, marked: int, limit_gib: float) -> dict[str, Any]:
@@ -78,6 +88,35 @@ def scatter(scored: ScoredSpace, marked: int, limit_gib: float) -> dict[str, Any
         "marks": [mark(row) for row in range(marked)],
         "scored": len(time_s) - marked,
         "off_chart": int((~near).sum()),
+    }
+
+
+def days_against_cost(sizes: Sequence[ClusterSize]) -> dict[str, Any] | None:
+    """A line of device counts for each hardware. Unless each has a price, the cost is in device-hours.
+
+    Days and cost err together, so an interval is a slanted line.
+    """
+    planned = sorted((size for size in sizes if size.days), key=lambda size: size.devices)
+    if not planned:
+        return None
+    has_cost = all(size.cost for size in planned)
+    days = np.array([[size.days_low, size.days, size.days_high] for size in planned])
+    if has_cost:
+        cost = np.array([[size.cost_low, size.cost, size.cost_high] for size in planned])
+    else:
+        cost = days * [[24 * size.devices] for size in planned]
+    across, down = LogAxis.around(days.flat), LogAxis.around(cost.flat)
+    lines: dict[str | None, list[dict[str, Any]]] = {size.hardware: [] for size in sizes if size.days}
+    for size, x, y in zip(planned, across.at(days), (100 - down.at(cost)).round(2), strict=True):
+        label = f"{size.devices} x {size.hardware}: {days_interval(size)} days"
+        label += f", {cost_interval(size)}" if size.cost else ""
+        lines[size.hardware].append({"devices": size.devices, "x": x, "y": y, "label": label})
+    return {
+        "across": across.ticks,
+        "down": down.ticks,
+        "unit": "cost" if has_cost else "device-hours",
+        "legend": list(zip(cycle(_FAR_APART), lines, strict=False)),
+        "lines": list(lines.values()),
     }
 
 

@@ -14,7 +14,7 @@ from raysearch.job import GIB, Layout, Workload
 from raysearch.job.layout import feature_settings
 from raysearch.journal.checks import CheckReport
 from raysearch.journal.result import Result
-from raysearch.report import charts, checks, wording
+from raysearch.report import charts, checks, planning, wording
 from raysearch.report.overview import scored_space, timed_step
 from raysearch.report.perfetto import as_trace
 from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
@@ -40,6 +40,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {"figure": wording.figure, "interval": wording.interval, "count": "{:,}".format}
     environment.filters |= {"fit": wording.fit_of, "changes": wording.changes}
     environment.filters |= {"percent": "{:.1%}".format, "change": "{:+.1%}".format}
+    environment.filters |= {"short": planning.short}
     return environment.get_template("page.html")
 
 
@@ -65,6 +66,10 @@ def page_files(result: Result, estimator: Estimator, check: CheckReport | None) 
         headline=wording.job_sentence(result),
         verdict=wording.verdict(result),
         gain=result.baseline and wording.gain_sentence(result.baseline),
+        days=planning.days_sentence(result),
+        sizes=result.sizes and planning.sizes_table(result),
+        sizes_lines=list(planning.sizes_lines(result)),
+        sizes_chart=charts.days_against_cost(result.sizes),
         split=result.split and wording.split_sentence(result.split),
         basis=wording.basis_sentence(result.basis, hardware.name, job.devices > hardware.devices_per_node),
         limit=wording.limit_sentence(result),

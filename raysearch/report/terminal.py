@@ -12,8 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from raysearch.journal.records import Estimate
-from raysearch.journal.result import Candidate, ClusterSize, Explained, Result
+from raysearch.journal.result import Candidate, DaysAndCost, Explained, Result
 from raysearch.printable import printable
+from raysearch.report import planning
 from raysearch.report.wording import (
     basis_sentence,
     changes,
@@ -97,22 +98,6 @@ def _comparison(pair: Sequence[Explained]) -> Table:
     return table(["", str(first.layout), str(second.layout), "change"], rows)
 
 
-def _sizes(sizes: Sequence[ClusterSize]) -> Table:
-    rows = [
-        [str(size.devices), size.refused or "", "", "", ""]
-        if size.best is None
-        else [
-            str(size.devices),
-            str(size.best.layout),
-            interval(size.best.predicted),
-            figure(size.best.tokens_per_s or 0),
-            figure(size.device_hours_per_billion_tokens or 0),
-        ]
-        for size in sizes
-    ]
-    return table(["devices", "best layout", "step s (90%)", "tokens/s", "device-hours/1B tokens"], rows, 2)
-
-
 def show_result(console: Console, result: Result) -> None:
     job, hardware = result.job, result.job.hardware
 
@@ -131,12 +116,19 @@ def show_result(console: Console, result: Result) -> None:
         headers[-2] += " predicted / measured"
     else:
         headers, *rows = ([*row[:3], *row[4:]] for row in [headers, *rows])
+    for header, shown in (("days", figure), ("cost", planning.short)):
+        if any(values := [getattr(each, header) for each in (*result.candidates, *unlisted)]):
+            headers.append(header)
+            rows = [[*row, shown(value) if value else ""] for row, value in zip(rows, values, strict=True)]
     console.print(table(headers, rows, text_columns=2))
-    for extra in filter(
-        None, [result.comparison and _comparison(result.comparison), result.sizes and _sizes(result.sizes)]
-    ):
+    if result.comparison:
         say()
-        console.print(extra)
+        console.print(_comparison(result.comparison))
+    if result.sizes:
+        say()
+        console.print(table(*planning.sizes_table(result), text_columns=2))
+        for line in planning.sizes_lines(result):
+            say(line)
     say()
     for candidate in (*result.candidates, *unlisted):
         if (run := candidate.measured) and run.cause:
@@ -159,6 +151,8 @@ def show_result(console: Console, result: Result) -> None:
     say(verdict(result))
     if result.baseline and result.has_winner:
         say(gain_sentence(result.baseline))
+    if days := planning.days_sentence(result):
+        say(days)
     if split := result.split:
         say(split_sentence(split))
     if script := result.script:
@@ -194,7 +188,17 @@ def show_predictions(console: Console, predictions: Sequence[dict[str, Any]]) ->
             remark = "not modelled: " + ", ".join(row["not_modelled"]) if row["not_modelled"] else ""
             peak = figure(estimate.peak_allocated_gib)
             rows.append([row["run_id"], remark, interval(estimate), peak, fit(estimate)])
-    console.print(table(["run", "", "step s (90%)", "peak GiB", "verdict"], rows, text_columns=2))
+    headers = ["run", "", "step s (90%)", "peak GiB", "verdict"]
+    planned = [
+        DaysAndCost(**{name: row.get(name) for name in DaysAndCost.model_fields}) for row in predictions
+    ]
+    for header, shown in (("days (90%)", planning.days_interval), ("cost (90%)", planning.cost_interval)):
+        if any(cells := list(map(shown, planned))):
+            headers.append(header)
+            rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
+    console.print(table(headers, rows, text_columns=2))
+    if any(each.days for each in planned):
+        print_line(console, planning.LEFT_OUT)
 
 
 def show_inspection(console: Console, understood: dict[str, Any]) -> None:

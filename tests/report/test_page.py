@@ -139,6 +139,31 @@ def test_a_stored_run_gets_its_measurements_and_failures_on_the_page(tmp_path):
     assert f"out of memory: {HOSTILE}" in failed and HOSTILE in findings and not images
 
 
+@pytest.mark.parametrize(("price", "unit"), [([1, 2, 90], "cost"), (None, "device-hours")])
+def test_days_are_plotted_against_cost_and_drawn_again_from_the_stored_result(tmp_path, price, unit):
+    hardware = ["h100", "a100", {"base": "gb200", "name": HOSTILE}]
+    options = {"devices": [2, 4], "precision": "fp8", "fix": {"tp": 1, "cp": 1, "pp": 1, "mbs": 1}}
+    job, options["memory_gib"] = FIXTURES / "job.yaml", 80
+    result = api.plan(job, hardware=hardware, tokens="2T", price=price, work_dir=tmp_path, **options)
+    before = (tmp_path / "report.html").read_text()
+    (tmp_path / "report.html").unlink()
+    assert Path(api.report(tmp_path)).read_text() == before
+    script = """
+        const all = (selector) => [...page.querySelectorAll(selector)];
+        const boxes = (selector) => all(selector).map((each) => each.getBBox());
+        return [boxes("#days circle").map((box) => [box.x + box.width / 2, box.y + box.height / 2]),
+                boxes("#days .band").map((box) => [box.x, box.x + box.width]),
+                page.querySelector("#sizes").textContent, page.images.length,
+                page.documentElement.scrollWidth > page.documentElement.clientWidth];"""
+    points, bands, text, images, scrolls_sideways = in_browser(tmp_path, script, 360)
+    sizes, (across, down) = [size for size in result.sizes if size.days], np.transpose(points)
+    assert len(points) == 4 and all(low < x < high for x, (low, high) in zip(across, bands, strict=True))
+    assert np.corrcoef(across, np.log([size.days for size in sizes]))[0, 1] > 0.999
+    assert np.corrcoef(down, np.log([size.cost or size.days * size.devices for size in sizes]))[0, 1] < -0.999
+    assert f"Days against {unit}" in text and HOSTILE in text and "a100 has no matrix products" in text
+    assert not images and not scrolls_sideways
+
+
 def test_a_folder_without_a_result_is_refused_and_not_made(cli, tmp_path):
     status, _, err = cli("report", tmp_path / "typo")
     assert status == 2 and "has no result.json" in err and not (tmp_path / "typo").exists()
