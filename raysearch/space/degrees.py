@@ -22,18 +22,34 @@ def divisors(number: int) -> list[int]:
 def _split_widths(w: Workload) -> dict[str, int]:
     """The widths that tensor parallelism cuts, apart from the heads."""
     model, widths = w.model, {}
-    if model.dense_layers:
+    if model.dense_layers or (model.experts and model.experts.shortcut):
         widths["the MLP's width"] = model.ffn_hidden_size
     if model.experts:
         widths["the shared experts' width"] = model.experts.shared_ffn_hidden_size
-    if not model.latent_attention:
+    if model.attention_layers and not model.latent_attention:
         widths["the QKV projection"] = (model.num_attention_heads + 2 * model.kv_heads) * model.head_width
     return widths
 
 
+def _mixer_heads(w: Workload) -> dict[str, int]:
+    """cp shares these out as well as tp, since a state runs along the whole sequence."""
+    net, mamba = w.model.delta_net, w.model.mamba
+    heads = {"the delta net's key heads": net and net.key_heads, "Mamba's heads": mamba and mamba.heads}
+    return {name: count for name, count in heads.items() if count}
+
+
+def _mamba_groups(w: Workload) -> int:
+    return w.model.mamba.groups if w.model.mamba else 0
+
+
+def _why_not_mixer_heads(w: Workload, x: Layout) -> str:
+    name, count = next(item for item in _mixer_heads(w).items() if item[1] % (x.tp * x.cp))
+    return f"tp={x.tp} x cp={x.cp} does not divide {name}, {count}"
+
+
 def _latent_widths(w: Workload) -> dict[str, int]:
     """Only Megatron's local layers cut these. The others give each rank the whole projection."""
-    if not (latent := w.model.latent_attention):
+    if not (latent := w.model.latent_attention) or w.model.sparse_attention:
         return {}
     return {
         "the compressed query": latent.q_lora_rank or 0,
@@ -53,6 +69,10 @@ def _tp_divides(
 
 def _experts(w: Workload) -> int:
     return w.model.experts.count if w.model.experts else 0
+
+
+def _zero_experts(w: Workload) -> int:
+    return w.model.experts.zero_count if w.model.experts else 0
 
 
 def _expert_width(w: Workload) -> int:
@@ -85,6 +105,7 @@ class TensorParallel(Degree):
             waived=beside("unaligned-linear", "tp-2d"),
         ),
         _tp_divides(_split_widths, beside("unaligned-linear")),
+        _tp_divides(lambda w: _mixer_heads(w) | {"Mamba's groups": _mamba_groups(w)}, beside()),
         _tp_divides(
             _latent_widths,
             lambda framework, args: framework == "mindspeed" or args.get("transformer-impl") != "local",
@@ -110,6 +131,16 @@ class ContextParallel(Degree):
         Rule(
             lambda w, x: (x.cp > 1) & (w.seq_length % (2 * x.cp) != 0),
             lambda w, x: f"2 x cp={x.cp} does not divide the sequence length {w.seq_length}",
+        ),
+        Rule(lambda w, x: math.gcd(*_mixer_heads(w).values()) % (x.tp * x.cp) != 0, _why_not_mixer_heads),
+        Rule(
+            lambda w, x: (
+                (_mamba_groups(w) % (x.tp * x.cp) != 0) & (x.tp * x.cp % max(_mamba_groups(w), 1) != 0)
+            ),
+            lambda w, x: (
+                f"Mamba's {_mamba_groups(w)} groups are neither a multiple nor a divisor of "
+                f"tp={x.tp} x cp={x.cp}"
+            ),
         ),
     )
 
@@ -195,6 +226,10 @@ class ExpertParallel(Degree):
         Rule(
             lambda w, x: _experts(w) % x.ep != 0,
             lambda w, x: f"ep={x.ep} does not divide the {_experts(w)} experts",
+        ),
+        Rule(
+            lambda w, x: _zero_experts(w) % x.ep != 0,
+            lambda w, x: f"ep={x.ep} does not divide the {_zero_experts(w)} experts that compute nothing",
         ),
         Rule(
             lambda w, x: x.tp * x.cp * x.dp % (x.expert_tp * x.ep) != 0,

@@ -84,6 +84,15 @@ class Builder:
     def operator(self, kind: str, shape: tuple[Num, ...], calls: Calls = BOTH_PASSES) -> None:
         self.module.operators.append(Operator(kind, shape, self.workload.dtype, calls))
 
+    def activation_product(
+        self, shape: tuple[Num, ...], count: Num = 1, precision: Precision | None = None, gradients: int = 2
+    ) -> None:
+        """A batched product in which neither factor is a weight, so that both get an input's gradient."""
+        calls = Calls(forward=count, input_gradient=gradients * count)
+        self.module.operators.append(
+            Operator("batched_matmul", shape, precision or self.workload.dtype, calls)
+        )
+
     def elementwise(self, forward: Num = 0, backward: Num = 0, count: Num = 1) -> None:
         """A memory-bound kernel in each pass in which it reads and writes any elements."""
         for elements, calls in ((forward, Calls(forward=count)), (backward, Calls(input_gradient=count))):

@@ -19,11 +19,15 @@ from raysearch.workload.features.precision import bf16_layers
 from raysearch.workload.footprint import footprint
 from raysearch.workload.layers.attention import Attention
 from raysearch.workload.layers.experts import routed_experts, router_and_shared_experts
+from raysearch.workload.layers.gated_delta_net import gated_delta_net
 from raysearch.workload.layers.latent_attention import latent_attention
+from raysearch.workload.layers.mamba import mamba
 from raysearch.workload.layers.mlp import dense_mlp
 from raysearch.workload.layers.sliding_window import Windowed, narrow_to_window
+from raysearch.workload.layers.sparse_attention import SparseLayer
 from raysearch.workload.layers.vision import PatchEmbedding, Projector
 from raysearch.workload.layers.vocabulary import Embedding, Loss, mtp_projection, vocab_rows
+from raysearch.workload.layers.zero_experts import zero_experts
 from raysearch.workload.operators import KINDS
 
 
@@ -34,6 +38,10 @@ def _attention(b: Builder) -> None:
 _MIXERS: Mapping[Mixer, tuple[Describe, ...]] = {
     "attention": (_attention,),
     "window": (Windowed(_attention),),
+    "sparse": (SparseLayer(owns_indexer=True),),
+    "sparse_shared": (SparseLayer(owns_indexer=False),),
+    "delta_net": (gated_delta_net,),
+    "mamba": (mamba,),
     "none": (),
 }
 _MLPS: Mapping[Mlp, tuple[Describe, ...]] = {
@@ -118,18 +126,24 @@ class _In16Bits:
         self.describe(b)
 
 
-def _sublayers(kind: LayerKind) -> tuple[Describe, ...]:
-    return _MIXERS[kind.mixer] + _MLPS[kind.mlp]
+def _sublayers(model: Model, kind: LayerKind) -> tuple[Describe, ...]:
+    mixer, mlp = _MIXERS[kind.mixer], _MLPS[kind.mlp]
+    experts = model.experts if kind.mlp == "experts" else None
+    if experts and experts.zero_count:
+        mlp += (zero_experts,)
+    if experts and experts.shortcut:
+        mlp += (*mixer, dense_mlp)
+    return mixer + mlp
 
 
 def _language_layers(workload: Workload) -> list[tuple[str, tuple[Describe, ...]]]:
     """The entry, each layer and the head, as the name of its kind and its sublayers."""
     model, (first, last) = workload.model, bf16_layers(workload)
-    layers = [(kind.name, _sublayers(kind)) for kind in model.layer_kinds]
+    layers = [(kind.name, _sublayers(model, kind)) for kind in model.layer_kinds]
     mtp: tuple[Describe, ...] = (
         Embedding(owns_weight=False),
         mtp_projection,
-        *_sublayers(model.mtp_kind),
+        *_sublayers(model, model.mtp_kind),
         Loss(owns_weight=False),
     )
     again = tuple(map(_Repeated, mtp)) if model.mtp_repeated else mtp

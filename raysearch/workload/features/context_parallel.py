@@ -13,6 +13,7 @@ from raysearch.workload.block import Calls, Group
 from raysearch.workload.builder import BOTH_PASSES, Builder
 from raysearch.workload.feature import Feature
 from raysearch.workload.layers.core_attention import CoreAttention
+from raysearch.workload.layers.sparse_attention import has_kernel
 
 ALL_GATHER, RING, ULYSSES = map(WORDS["cp_method"].index, ("all_gather", "ring", "ulysses"))
 _VALUES = {
@@ -62,6 +63,11 @@ def _ulysses_needs(x: Layout, heads: str) -> str:
     return f"Ulysses needs tp={x.tp} x {ranks} to divide the {heads}"
 
 
+def _method_of_sparse_attention(w: Workload) -> int:
+    """The chosen keys may lie anywhere, so a rank needs them all. MindSpeed-LLM's mask suits only Ulysses."""
+    return ULYSSES if w.stack.npu_kernels and not has_kernel(w, "attention") else ALL_GATHER
+
+
 class ContextParallelMethod(Feature):
     """How attention crosses the cp ranks: `ring` or `ulysses`. The built-in trainer has `all_gather` in place
     of `ring`."""
@@ -84,6 +90,14 @@ class ContextParallelMethod(Feature):
         ),
         Rule(lambda w, x: (x.cp > 1) & (x.cp_method == 0), lambda w, x: f"cp={x.cp} goes with a cp_method"),
         Rule(
+            lambda w, x: (
+                (x.cp > 1) & (x.cp_method != _method_of_sparse_attention(w)) & bool(w.model.sparse_attention)
+            ),
+            lambda w, x: (
+                f"this sparse attention needs cp_method={WORDS['cp_method'][_method_of_sparse_attention(w)]}"
+            ),
+        ),
+        Rule(
             _too_few_query_groups,
             lambda w, x: _ulysses_needs(x, f"{w.model.kv_heads} query groups"),
             waived=lambda framework, args: framework == "mindspeed",
@@ -104,6 +118,8 @@ class ContextParallelMethod(Feature):
     )
 
     def values(self, job: Job) -> Sequence[int]:
+        if job.workload.model.sparse_attention:
+            return (_method_of_sparse_attention(job.workload),)
         return (RING if job.workload.stack.fused_kernels else ALL_GATHER, ULYSSES)
 
     def choose(self, job: Job, x: Layouts, values: Sequence[int]) -> Layouts:
@@ -114,6 +130,8 @@ class ContextParallelMethod(Feature):
 
     def completed(self, workload: Workload, layout: Layout) -> Any:
         usual = "ring" if workload.stack.fused_kernels else "all_gather"
+        if workload.model.sparse_attention:
+            usual = str(WORDS["cp_method"][_method_of_sparse_attention(workload)])
         return layout.cp_method or (usual if layout.cp > 1 else None)
 
     def as_built_in_trainer_runs_it(self, value: Any) -> Any:

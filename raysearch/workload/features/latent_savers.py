@@ -13,10 +13,10 @@ class MlaZeroMemory(Feature):
     spelling = {"mindspeed": "mla-zero-memory"}
 
     def finish(self, b: Builder, setting: Num) -> None:
-        if b.block.named("key and value up"):
+        if b.block.named("key and value down"):
             modules = between(b.block, "input norm", "output projection")[1:]
             run_again(b, modules, True, modules[0].inputs)
-            discard(b, ["core attention"], True)
+            discard(b, ["core attention", "absorbed values"], True)
 
 
 class RecomputeMlaUpProjection(Feature):

@@ -26,6 +26,8 @@ _MODULES = {
     "linear_q_up_proj": ("query up",),
     "linear_kv_up_proj": ("key and value up",),
     "output_layer": ("output layer",),
+    "in_proj": ("mixer input",),
+    "out_proj": ("mixer output",),
 }
 # As the legacy models and older releases name them.
 _SYNONYMS = {
@@ -35,6 +37,7 @@ _SYNONYMS = {
     "dense_4h_to_h": "linear_fc2",
     "linear_qb": "linear_q_up_proj",
     "linear_kvb": "linear_kv_up_proj",
+    "in_proj_qkvz": "in_proj",
 }
 TARGETS = (*_MODULES, *_SYNONYMS)
 _ROW_PARALLEL = ("output projection", "fc2")
@@ -142,8 +145,9 @@ def _add_weights(b: Builder, size_a: Num, size_b: Num, experts: Num) -> None:
 def _is_a_target(b: Builder) -> bool:
     targets = str(b.kept.get("lora_target_modules", "+".join(_USUAL_TARGETS))).split("+")
     names = [name for target in targets for name in _MODULES.get(target, ())]
+    ends_a_mixer = b.module.name == "output projection" and b.block.named("mixer input")
     # MindSpeed-LLM adapts grouped experts whatever the targets are.
-    return _has_grouped_npu_experts(b) or b.module.name in names
+    return _has_grouped_npu_experts(b) or ("mixer output" if ends_a_mixer else b.module.name) in names
 
 
 class LoraRank(Feature):

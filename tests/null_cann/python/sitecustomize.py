@@ -41,10 +41,21 @@ class Absent:
         pass
 
 
+def add_mixer_kernels():
+    import mixer_kernels
+    import torch_npu
+
+    files = "utils l2norm chunk_delta_h chunk_o chunk_scaled_dot_kkt wy_fast solve_tril cumsum"
+    sys.modules.update({f"mindspeed.ops.triton.{name}": mixer_kernels for name in files.split()})
+    for name in (name for name in vars(mixer_kernels) if name.startswith("npu_")):
+        setattr(torch_npu, name, getattr(mixer_kernels, name))
+
+
 def build_no_extension(builder):
     import mindspeed_operators
 
     builder.load = lambda *_, **__: mindspeed_operators
+    add_mixer_kernels()
     sys.modules.pop("torchair", None)
     sys.meta_path.insert(0, Absent())
 
