@@ -125,7 +125,7 @@ def test_what_mindspeed_llms_modules_hold(model, describe, kernels, parameters, 
     work = workload(model, length, 8, "bf16", stack=NPU.replace(features=[f"sparse-kernels={kernels}"]))
     block = without_first_norm(block_of(describe, work, layout))
     assert footprint(block).parameters == parameters
-    assert saved_mib(block) == pytest.approx(allocated_mib, rel=0.03)
+    assert saved_mib(block) == pytest.approx(allocated_mib, rel=0.02)
 
 
 @pytest.mark.parametrize("model", [QWEN3_NEXT, NEMOTRON_H])

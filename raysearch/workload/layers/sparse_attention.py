@@ -40,6 +40,8 @@ class SparseLayer:
         scored = Scored.on_rank(b, sizes, gathered=not is_sparse)
         if self.owns_indexer:
             choose_keys(b, sizes, scored, fused_indexer)
+            # The kernels of the layers that share them keep the same 32-bit places.
+            b.save(b.tensor("chosen keys", b.tokens * scored.chosen, "fp32"), is_sparse)
         if b.npu and not is_sparse:
             _mask(b, scored)
         b.begin(NAME, NAME, *inputs)
@@ -54,6 +56,7 @@ class SparseLayer:
         output = b.tensor(NAME, b.tokens * core.heads * core.value_width)
         if is_sparse:
             output = _by_head(b, "absorbed values", output, latent.kv_lora_rank, latent.v_head_dim)
+            b.save(b.tensor("transposed weights", core.heads * latent.kv_lora_rank * latent.v_head_dim))
         row_linear(b, "output projection", output, core.heads * latent.v_head_dim)
         residual(b)
 
@@ -113,7 +116,6 @@ class _ChosenKeys(CoreAttention):
         for tensor in (*self.saved_queries, *self.saved_keys_values, output):
             b.save(tensor)
         b.save(b.tensor("kernel output", output.elements), self.copies_output)
-        b.save(b.tensor("chosen keys", b.tokens * scored.chosen, "fp32"))
         b.save(b.tensor("softmax statistics", 2 * b.tokens * self.heads, "fp32"))
         b.temporary(b.tokens * self.heads * self.width + output.elements + self.keys_values(b) + b.hidden)
 
