@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from raysearch.inputs.families.config import MEASURE_IT, Config
+from raysearch.inputs.families.config import Config
 from raysearch.inputs.families.default_sizes import DEFAULT_SIZES
 from raysearch.inputs.families.dense import qwen2
 from raysearch.inputs.families.language import LANGUAGE_FAMILIES, read_language
@@ -25,7 +25,7 @@ def _language(c: Config, section: str, usual: str) -> Fields:
 
 def _language_alone(c: Config, usual: str) -> Fields:
     """For a family whose encoder is not described."""
-    c.notes.append(f"only the language model is counted and planned, not the vision encoder. {MEASURE_IT}")
+    c.notes.append("only the language model is counted and planned, not the vision encoder")
     # The outer config says whether the embeddings are tied, unless the inner one does.
     tied = {name: value for name, value in c.fields.items() if name == "tie_word_embeddings"}
     if text := c.section("text_config").fields:
