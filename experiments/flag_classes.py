@@ -63,9 +63,9 @@ def defaults_of(adaptor: str, pythonpath: str) -> dict[str, list[str] | None]:
 
 def faults(defaults: dict[str, list[str] | None]) -> list[str]:
     from raysearch.errors import InputError
+    from raysearch.frameworks.architectures import refuse_unreadable, why_black_box
     from raysearch.frameworks.flag_classes import class_of
     from raysearch.frameworks.not_modelled import ignored_in_script
-    from raysearch.frameworks.shape import refuse_other_architectures
     from raysearch.job.arguments import Arguments
 
     found = [f"--{flag} has no class" for flag in defaults if not class_of(flag)]
@@ -74,9 +74,11 @@ def faults(defaults: dict[str, list[str] | None]) -> list[str]:
     )
     found += [f"a default counts as a feature: {each}" for each in ignored_in_script(args, "mindspeed")]
     try:
-        refuse_other_architectures("pretrain_gpt.py", args)
+        refuse_unreadable("pretrain_gpt.py", args)
     except InputError as error:
         found.append(f"a default is refused: {error}")
+    if reason := why_black_box("pretrain_gpt.py", args):
+        found.append(f"a default makes a black box: {reason}")
     return found
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from raysearch.frameworks.feature_words import as_flags, set_by_name
+from raysearch.frameworks.kind_words import with_kind_words
 from raysearch.frameworks.options import options_of
 from raysearch.job import Framework, FrameworkOptions, Layout, Workload
 from raysearch.job.arguments import Arguments, Flags
@@ -84,6 +85,7 @@ class AddedFlags:
             model = model.replace(learned_positions=None)
         if self.added.has("disable-bias-linear"):
             model = model.replace(linear_bias=False)
+        model = with_kind_words(model, self.added, self.args)
         return self.workload.replace(
             model=model, stack=own.replace(**changed | {"features": feature_words(kept)})
         )

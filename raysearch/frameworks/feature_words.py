@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from raysearch.frameworks.architectures import ARCHITECTURE_FLAGS
+from raysearch.frameworks.architectures import ARCHITECTURE_SWITCHES
 from raysearch.frameworks.flag_classes import MODELLED, class_of
-from raysearch.frameworks.switches import flags_of
+from raysearch.frameworks.switches import flags_of, switched_on
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job import Framework
 from raysearch.job.arguments import Arguments
@@ -73,6 +73,7 @@ _LENT_TO_MEGATRON = re.compile(r"lora-.*|stage|no-pad-to-seq-lengths")
 _ON = re.compile("=(true|on|yes)$", re.IGNORECASE)
 # A word has commas where these flags have spaces.
 _TAKES_A_LIST = re.compile(r"(recompute|offload|lora-target)-modules|hierarchical-context-parallel-sizes")
+_PAIR = re.compile(r"\d{1,4}(of|\+)\d{1,4}", re.ASCII)
 _WORD = re.compile(r"([a-z][a-z0-9-]{0,79})(?:=(?!-\D)(\S{0,4000}))?")
 
 
@@ -106,10 +107,10 @@ def flags_of_word(word: str, framework: Framework) -> list[str] | None:
             return text.replace("*", value.replace(",", " ")).split()
     if _names_a_feature(name, value, framework):
         return []
-    if not class_of(name) or name in ARCHITECTURE_FLAGS:
-        return None
     values = re.findall(r"[\w.]+", value) if _TAKES_A_LIST.fullmatch(name) else [value]
-    return [f"--{name}", *filter(None, values)]
+    flags = [f"--{name}", *filter(None, values)]
+    is_undescribed = switched_on(Arguments(flags if value else [*flags, "?"]), ARCHITECTURE_SWITCHES)
+    return flags if class_of(name) and not is_undescribed else None
 
 
 def _names_a_feature(name: str, value: str, framework: Framework) -> bool:
@@ -124,7 +125,9 @@ def _names_a_feature(name: str, value: str, framework: Framework) -> bool:
         return False
     if feature.name in WORDS:
         return value.lower() in WORDS[feature.name]
-    return is_number if value else feature.is_switch or feature.searched
+    # Such as `expert-groups=4of8`. The feature checks the numbers.
+    is_pair = not (feature.searched or feature.is_switch) and bool(_PAIR.fullmatch(value))
+    return is_number or is_pair if value else feature.is_switch or feature.searched
 
 
 def set_by_name(words: Iterable[str], framework: Framework) -> dict[str, Any]:

@@ -34,6 +34,17 @@ MODELLED = MappingProxyType(
             moe-shared-expert-intermediate-size moe-layer-freq first-k-dense-replace
             moe-router-enable-expert-bias moe-token-dispatcher-type fix-router
             moe-router-force-load-balancing""",
+        "kinds of layer": """
+            window-attn-skip-freq attention-output-gate squared-relu add-dense-bias attn-logit-softcapping
+            shared-expert-gate moe-shared-expert-gate moe-latent-size num-zero-experts
+            full-attention-interval linear-attention-freq linear-num-key-heads linear-num-value-heads
+            linear-key-head-dim linear-value-head-dim linear-conv-kernel-dim
+            hybrid-layer-pattern hybrid-override-pattern mtp-hybrid-override-pattern hybrid-attention-ratio
+            is-hybrid-model hybrid-mlp-ratio mamba-num-heads mamba-head-dim mamba-headdim mamba-state-dim
+            mamba-d-state mamba-num-groups mamba-ngroups mamba-d-conv mamba-expand
+            enable-dsa-indexer index-n-heads index-head-dim index-topk index-topk-freq index-topk-pattern
+            index-skip-topk-offset dsa-indexer-n-heads dsa-indexer-head-dim dsa-indexer-topk
+            dsa-indexer-topk-freq dsa-indexer-skip-topk-offset""",
         "the vocabulary": """
             vocab-size padded-vocab-size vocab-extra-ids tokenizer-type tokenizer-model
             tokenizer-name-or-path vocab-file merge-file""",
@@ -127,10 +138,10 @@ WITHOUT_EFFECT = MappingProxyType(
             moe-router-bias-update-rate moe-router-quantile-balancing-ema
             routed-scaling-factor norm-topk-prob moe-*-loss-coeff seq-aux use-global-aux-loss input-jitter
             moe-input-jitter-eps moe-revert-type-after-topk topk-softmax-in-fp32 router-gating-in-fp32
-            moe-enable-routing-replay moe-apply-probs-on-input n-hash-layers""",
+            moe-enable-routing-replay moe-apply-probs-on-input""",
         "small vectors, and kernels that cost about the same": """
-            add-dense-bias add-output-layer-bias skip-bias-add no-post-layer-norm softmax-type openai-gelu
-            squared-relu apply-residual-connection-post-layernorm input-layernorm-in-fp32
+            add-output-layer-bias skip-bias-add no-post-layer-norm openai-gelu
+            apply-residual-connection-post-layernorm input-layernorm-in-fp32
             rmsnorm-weight-in-fp32 init-norm-weight-in-fp32 no-bias-gelu-fusion no-bias-dropout-fusion
             no-persist-layer-norm fused-residual-rmsnorm use-te-activation-func moe-router-fusion
             use-fused-weighted-squared-relu moe-use-legacy-grouped-gemm moe-use-grouped-tensor
@@ -145,7 +156,7 @@ WITHOUT_EFFECT = MappingProxyType(
             use-mcore-models batch-size model-parallel-size *-async-tensor-model-parallel-allreduce
             no-scatter-gather-tensors-in-pipeline moe-extended-tp onnx-safe""",
         "what only the legacy models read": "use-fused-swiglu fp16-lm-cross-entropy",
-        "sizes of architectures that are refused": """
+        "small settings of the newer mixers, and sizes of what is a black box or is refused": """
             *mamba-* linear-* gdp-* use-triton-gdn partial-rotary-factor no-enable-linear-qkv *dsa-* index-*
             *indexer* use-dsa-absorb enable-mla-absorb use-sparse-flash-attn use-fused-sparse-flash-attention
             scale-fmt apply-rope-no-in-complex compress-ratios compress-rope-theta max-batch-size

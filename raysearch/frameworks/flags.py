@@ -1,8 +1,9 @@
 """A layout as the command-line flags of Megatron-LM or MindSpeed. Each dimension spells its own."""
 
-from raysearch.frameworks.stage_flags import stage_flags
+from raysearch.frameworks.hybrid import PATTERN, needs_hybrid_stack, pattern_of
+from raysearch.frameworks.stage_flags import hybrid_stage_flags, stage_flags
 from raysearch.frameworks.versions import unknown_version
-from raysearch.job import Framework, Layout, Workload
+from raysearch.job import Framework, Layout, Model, Workload
 from raysearch.job.arguments import Arguments, Flags
 from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
 
@@ -30,6 +31,15 @@ def _framework_option_flags(framework: Framework, workload: Workload, layout: La
     return flags
 
 
+def _hybrid_flags(model: Model, layout: Layout) -> Flags:
+    """The pattern is the model's own affair, unless its bars split the layers."""
+    mtp = [model.mtp_kind] * model.mtp_layers
+    pattern = pattern_of(model.layer_kinds, mtp, bool(model.latent_attention))
+    pattern, flags = hybrid_stage_flags(pattern, model, layout, has_bars=False)
+    bars = len(pattern.chunks) > 1 and str(pattern)
+    return flags | {PATTERN: bars, "num-layers-per-virtual-pipeline-stage": None}
+
+
 def framework_args(framework: Framework, workload: Workload, layout: Layout) -> list[str]:
     """The flags that select this layout and keep the global batch as it is."""
     flags: Flags = {}
@@ -38,6 +48,8 @@ def framework_args(framework: Framework, workload: Workload, layout: Layout) -> 
     flags |= _framework_option_flags(framework, workload, layout)
     if workload.model.vision:
         flags |= multimodal_flags(layout)
+    elif needs_hybrid_stack(workload.model):
+        flags |= _hybrid_flags(workload.model, layout)
     else:
         flags |= stage_flags(unknown_version(framework), workload.model, layout)
     return list(Arguments(()).updated(flags).words)

@@ -1,4 +1,4 @@
-"""What the flags say of each layer: whether it is real, whether it has experts, and which chunk holds it."""
+"""What the flags say of each layer: whether it is real, what number it has, and which chunk holds it."""
 
 import ast
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from raysearch.errors import InputError
+from raysearch.frameworks.hybrid import is_hybrid, read_pattern
 from raysearch.job.arguments import Arguments, whole_numbers
 from raysearch.job.model import MAX_LAYERS
 from raysearch.job.stages import across_chunks
@@ -31,6 +32,8 @@ class Chunks:
 
 def padded_count(args: Arguments) -> int:
     """--num-layers, which counts no-op layers."""
+    if hybrid := read_pattern(args):
+        return len(hybrid.symbols)
     count = args.number("num-layers", "encoder-num-layers")
     if count is None or not 0 < count <= MAX_LAYERS:
         raise InputError(f"--num-layers is {count}: should be 1 to {MAX_LAYERS}")
@@ -38,9 +41,9 @@ def padded_count(args: Arguments) -> int:
 
 
 def real_layers(args: Arguments) -> list[int]:
-    """The places of the layers that are not no-ops."""
-    count = padded_count(args)
-    noops = set(whole_numbers(args.text("noop-layers"), "noop-layers")) if args.has("noop-layers") else set()
+    """The places of the layers that are not no-ops. A hybrid stack builds them all."""
+    count, has_noops = padded_count(args), args.has("noop-layers") and not is_hybrid(args)
+    noops = set(whole_numbers(args.text("noop-layers"), "noop-layers")) if has_noops else set()
     if outside := noops - set(range(count)):
         raise InputError(f"--noop-layers names layer {max(outside)}, and --num-layers is {count}")
     return [place for place in range(count) if place not in noops]
@@ -73,18 +76,17 @@ def pattern(args: Arguments, flag: str) -> list[int] | int:
         raise InputError(f"--{flag} is {text[:60]!r}: should be a number or a list of 0 and 1") from None
 
 
-def has_experts(args: Arguments) -> list[bool]:
-    """For each real layer."""
-    count, real = padded_count(args), real_layers(args)
-    if not args.number("num-experts"):
-        return [False] * len(real)
-    every = pattern(args, "moe-layer-freq")
-    if isinstance(every, list):
-        if len(every) != count:
-            raise InputError(f"--moe-layer-freq lists {len(every)} layers, and --num-layers is {count}")
-        return [bool(every[place]) for place in real]
-    first = args.number("first-k-dense-replace", default=0)
-    return [place >= first and place % (every or 1) == 0 for place in real]
+def layer_numbers(args: Arguments) -> list[int]:
+    """What MindSpeed-LLM takes each real layer's place to be, when it chooses the layer's kind.
+
+    It counts the layers before a stage as if all stages were equal, whatever --num-layer-list says.
+    """
+    if not args.get("num-layer-list") or args.has("noop-layers"):
+        return real_layers(args)
+    sizes, count = whole_numbers(args.text("num-layer-list"), "num-layer-list"), padded_count(args)
+    if sum(sizes) != count or min(sizes) < 0:
+        return real_layers(args)
+    return [stage * (count // len(sizes)) + n for stage, size in enumerate(sizes) for n in range(size)]
 
 
 def _from_layout_text(text: str) -> list[int]:
@@ -130,7 +132,9 @@ def _from_counts(args: Arguments, pp: int) -> tuple[int, list[int]]:
 
 def _slots(args: Arguments, pp: int) -> tuple[int, list[int]]:
     """vpp, and each chunk's layers with its no-ops."""
-    if uses_dualpipev(args):
+    if (hybrid := read_pattern(args)) and len(hybrid.chunks) > 1:
+        vpp, sizes = max(len(hybrid.chunks) // pp, 1), list(map(len, hybrid.chunks))
+    elif uses_dualpipev(args):
         size = 0 if args.has(*_NOT_BESIDE_DUALPIPEV) else padded_count(args) // (2 * pp)
         vpp, sizes = 2, [size] * 2 * pp if size else []
     elif args.has("pipeline-model-parallel-layout"):

@@ -11,7 +11,9 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import MappingProxyType
 
+from raysearch.frameworks import hybrid
 from raysearch.frameworks.flag_classes import class_of
+from raysearch.frameworks.layer_patterns import DELTA_NET, INTERVAL, SPARSE
 from raysearch.frameworks.switches import flags_of, switched_on
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job.arguments import Arguments
@@ -55,6 +57,8 @@ _DEFAULTS = _pairs(
     swap_modules=input_norm,self_attention,post_attention_norm lora_r=16 lora_alpha=32
     lu_lora_lr=1.25e-06 lu_lora_lr_ratio=1.0
     adaptive_recompute_device_size=-1 ampipe_degree=1 compress_dense=disable ckpt_format=torch_dist
+
+    softmax_type=vanilla dsa_indexer_topk_freq=1 index_topk_freq=1 index_skip_topk_offset=2
     """
 )
 _FLAG_IF_FALSE = _pairs(
@@ -69,6 +73,7 @@ _FLAG_IF_FALSE = _pairs(
     fp8_wgrad=no-fp8-wgrad tokenizer_not_use_fast=tokenizer-not-use-fast
     pin_cpu_grads=no-pin-cpu-grads pin_cpu_params=no-pin-cpu-params muon_split_qkv=muon-no-split-qkv
     torch_fsdp2_reshard_after_forward=torch-fsdp2-no-reshard-after-forward
+    use_mamba_mem_eff_path=disable-mamba-mem-eff-path
     """
 )
 _OTHER_SPELLING = _pairs(
@@ -89,9 +94,18 @@ _MODELLED_SETTINGS = MappingProxyType(
         "moe-token-drop-policy": "moe-expert-capacity-factor",
         "cuda-graph-*": "cuda-graph-impl!=none enable-cuda-graph external-cuda-graph",
         "data-parallel-sharding-strategy": "use-megatron-fsdp use-custom-fsdp",
+        "linear-[nkvc]*": f"{hybrid.SWITCHES} {DELTA_NET} {INTERVAL}",
+        "mamba-*": f"{hybrid.SWITCHES} {INTERVAL}",
+        "index-*": SPARSE,
+        "dsa-*": f"{hybrid.SWITCHES} {SPARSE}",
     }
 )
-"""Flags whose defaults differ between releases, with the switches without which they do nothing."""
+"""Flags whose defaults are not listed here, with the switches without which they do nothing."""
+_LISTS = (
+    *("moe_layer_freq", "linear_attention_freq", "window_attn_skip_freq"),
+    *("pipeline_num_transformer_layers", "pipeline_model_parallel_layout"),
+)
+_HYBRID_PATTERN = re.compile(r"(mtp_)?hybrid_(layer|override)_pattern=(?!--)[A-Z*+|/-]+")
 # They cost nothing, but say whose script it was, what a layout must keep, or that there is a checkpoint.
 _TELLING = re.compile(
     r"save|load|finetune|no-load-optim|ckpt-format|tokenizer-not-use-fast|no-shared-storage"
@@ -196,7 +210,7 @@ def _idle_settings(args: Arguments) -> list[str]:
 
 def _as_typed(name: str, text: str) -> str:
     """A value as it stands on a command line."""
-    if name in ("moe_layer_freq", "pipeline_num_transformer_layers", "pipeline_model_parallel_layout"):
+    if name in _LISTS:
         return text.replace(" ", "")
     if name == "noop_layers" and (places := re.findall(r"\d{1,9}", text)):
         return ",".join(sorted(places, key=int))
@@ -218,6 +232,7 @@ def _words(name: str, value: str) -> list[str]:
     if value == "True":
         return [f"--{flag}"]
     is_plain = _PLAIN.fullmatch(value) and not _PATH.fullmatch(name) and "--" not in value
+    is_plain = is_plain or _HYBRID_PATTERN.fullmatch(f"{name}={value}")
     return [f"--{flag}", *(value.split() if is_plain else [HIDDEN])]
 
 
@@ -261,6 +276,7 @@ def _derived(values: Block) -> Iterator[str]:
         "overlap_p2p_comm": not on("virtual_pipeline_model_parallel_size"),
         "num_layers_per_virtual_pipeline_stage": on("pipeline_model_parallel_layout"),
         "num_virtual_stages_per_pipeline_rank": on("pipeline_model_parallel_layout"),
+        "hybrid_override_pattern": on("hybrid_layer_pattern"),
         "use_custom_fsdp": on("use_megatron_fsdp"),
         "cpu_offloading": on("cpu_offloading_num_layers"),
         "use_ascend_mc2": on("deprecated_use_mc2"),

@@ -2,12 +2,14 @@
 
 import re
 
+from raysearch.frameworks.hybrid import read_pattern
 from raysearch.frameworks.layers import (
     END_FLAGS,
     chunks,
     padded_count,
     recomputed_by_chunk,
 )
+from raysearch.frameworks.stage_flags import STAGE_FLAGS
 from raysearch.frameworks.validation import proven, refusal
 from raysearch.frameworks.validation.check import Training
 from raysearch.frameworks.versions import Version, version_of, version_of_flags
@@ -89,6 +91,8 @@ def why_stages_refused(args: Arguments, version: Version) -> str | None:
     split = chunks(args, pp)
     if not split.sizes:
         return f"its flags do not split the layers into pp={pp} x vpp={split.vpp} chunks"
+    if (hybrid := read_pattern(args)) and len(hybrid.chunks) > 1 and args.has(*STAGE_FLAGS):
+        return f"a hybrid pattern with | takes no --{next(filter(args.has, STAGE_FLAGS))}"
     if pp == 1 and args.has("num-layer-list"):
         return "--num-layer-list needs pp above 1"
     if pp == 2 and version.releases[-1] < 13 and all(map(args.has, END_FLAGS)):

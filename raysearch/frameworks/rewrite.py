@@ -4,13 +4,9 @@ from collections.abc import Iterable
 
 from raysearch.errors import InputError
 from raysearch.frameworks.flags import multimodal_flags
-from raysearch.frameworks.layers import (
-    has_experts,
-    padded_count,
-    pattern,
-    real_layers,
-    recomputes_wasted,
-)
+from raysearch.frameworks.hybrid import pattern_flags, read_pattern
+from raysearch.frameworks.layer_patterns import layer_kinds, with_kinds, with_lists_carried
+from raysearch.frameworks.layers import padded_count, real_layers, recomputes_wasted
 from raysearch.frameworks.options import dtype_of
 from raysearch.frameworks.own_layout import (
     as_searched,
@@ -20,7 +16,8 @@ from raysearch.frameworks.own_layout import (
     training,
     why_stages_refused,
 )
-from raysearch.frameworks.stage_flags import STAGE_FLAGS, stage_flags
+from raysearch.frameworks.shape import mtp_depth
+from raysearch.frameworks.stage_flags import STAGE_FLAGS, hybrid_stage_flags, stage_flags
 from raysearch.frameworks.validation import failed
 from raysearch.frameworks.validation.check import Training
 from raysearch.frameworks.versions import Version
@@ -33,7 +30,6 @@ from raysearch.workload.features import LAYER_COUNTS
 
 _STAGE_FIELDS = ("pp", "vpp", "dualpipev", "first_stage_layers", "last_stage_layers", "language_layers")
 _SCHEDULE = "step-batch-size-schedule"
-_PER_LAYER = ("moe-layer-freq", "no-rope-freq", "window-attn-skip-freq")
 
 
 def args_for(launch: Launch, framework: Framework, workload: Workload, layout: Layout) -> list[str]:
@@ -89,32 +85,40 @@ def _suited(t: Training, is_own: bool) -> Arguments:
 
 
 def _is_proxy_run(args: Arguments, model: Model) -> bool:
-    sparse = has_experts(args)
-    mtp = args.number("mtp-num-layers", "num-nextn-predict-layers", default=0)
-    return (len(sparse), sparse.count(False), mtp) != (model.num_layers, model.dense_layers, model.mtp_layers)
+    return (tuple(layer_kinds(args)), mtp_depth(args)) != (model.layer_kinds, model.mtp_layers)
+
+
+def _with_layers(
+    args: Arguments, version: Version, model: Model, layout: Layout, is_proxy: bool
+) -> Arguments:
+    """With the model's number of layers, in the layout's chunks."""
+    new = args.without("encoder-num-layers")
+    flags: Flags = dict.fromkeys(STAGE_FLAGS)
+    if not (pattern := read_pattern(args)):
+        flags |= {"num-layers": model.num_layers} | stage_flags(version, model, layout)
+        flags.pop("first-k-dense-replace", None)
+        return new.updated(flags)
+    has_bars = len(pattern.chunks) > 1
+    pattern = pattern.with_layers(model.layer_kinds) if is_proxy else pattern
+    pattern, split = hybrid_stage_flags(pattern, model, layout, has_bars)
+    new = new.updated(flags | split | {"num-layers": args.has("num-layers") and model.num_layers})
+    return new.updated(pattern_flags(new, pattern))
 
 
 def _restaged(args: Arguments, version: Version, model: Model, layout: Layout, is_proxy: bool) -> Arguments:
     """With the layers split anew, and every flag that counts or lists layers in step with that."""
-    flags: Flags = dict.fromkeys(STAGE_FLAGS) | {"num-layers": model.num_layers}
-    flags |= stage_flags(version, model, layout)
-    flags.pop("first-k-dense-replace", None)
-    old_real, new = real_layers(args), args.updated(flags).without("encoder-num-layers")
-    new_real, count = real_layers(new), padded_count(new)
-
-    for flag in filter(args.has, _PER_LAYER):
-        if isinstance(old := pattern(args, flag), list) and len(old) == padded_count(args):
-            # A proxy run keeps the last layers, and a no-op layer takes after the real one before it.
-            kept = [old[place] for place in old_real]
-            kept = (kept[-1:] * model.num_layers + kept)[-model.num_layers :]
-            if flag == "moe-layer-freq" and is_proxy:
-                kept = [1] * model.num_layers
-            listed = [kept[max(sum(real <= place for real in new_real) - 1, 0)] for place in range(count)]
-            if listed != old:
-                new = new.with_(flag, f"[{','.join(map(str, listed))}]")
-    if args.number("first-k-dense-replace", default=0) > 0:
-        dense = model.dense_layers if model.experts else 0
-        new = new.updated({"first-k-dense-replace": dense and new_real[dense - 1] + 1})
+    moved = with_lists_carried(args, _with_layers(args, version, model, layout, is_proxy))
+    kinds = model.layer_kinds
+    # MindSpeed-LLM cannot start a period of experts with a dense layer. To a proxy run the order is nothing.
+    orders = (kinds, kinds[::-1], sorted(kinds, key=lambda kind: kind.mlp)) if is_proxy else (kinds,)
+    if (new := next(filter(None, (with_kinds(moved, order) for order in orders)), None)) is None:
+        raise InputError(
+            f"with {layout}, no flags of the framework would give each layer the kind that it has"
+        )
+    count = padded_count(new)
+    if is_proxy and (decoder := args.number("decoder-num-layers")):
+        # The stand-in has only the encoder's layers, so the decoder's shrink with them.
+        new = new.with_("decoder-num-layers", -(-decoder * model.num_layers // len(real_layers(args))))
     for flag in filter(new.has, (flag for each in LAYER_COUNTS for flag in each.flags)) if is_proxy else ():
         new = new.with_(flag, min(new.number(flag, default=0), count // layout.pp))
     if not model.mtp_layers:

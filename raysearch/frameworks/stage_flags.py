@@ -5,6 +5,7 @@ from operator import add
 
 import numpy as np
 
+from raysearch.frameworks.hybrid import Pattern
 from raysearch.frameworks.layers import PER_RANK
 from raysearch.frameworks.validation.check import NOT_INTERLEAVED, Training, condition
 from raysearch.frameworks.versions import Version
@@ -14,6 +15,7 @@ from raysearch.job.layout import LISTS
 from raysearch.job.layouts import Layouts
 from raysearch.job.limit import Limit
 from raysearch.job.stages import layers_by_chunk, leading_no_ops, shared_counts
+from raysearch.space.limits import dense_layers_first
 
 STAGE_FLAGS = (
     *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
@@ -59,18 +61,22 @@ def _no_op_flags(layout: Layout, sizes: list[int], dense: int) -> Flags:
     return flags | ({"first-k-dense-replace": real[dense - 1] + 1} if is_moved else {})
 
 
+def _end_flags(sizes: list[int]) -> Flags:
+    # Given both for two stages, Megatron 0.12 divides by the zero stages that are left.
+    last = len(sizes) > 2 and sizes[-1]
+    return {"decoder-first-pipeline-num-layers": sizes[0], "decoder-last-pipeline-num-layers": last}
+
+
 def _split_flags(version: Version, model: Model, layout: Layout, sizes: list[int]) -> Flags:
     if len(set(sizes)) == 1 and not layout.first_stage_layers:
         return {"num-layers-per-virtual-pipeline-stage": _is_interleaved(layout) and sizes[0]}
-    dense, by_ends = model.experts.leading_dense_layers if model.experts else 0, not layout.language_layers
+    dense, by_ends = dense_layers_first(model), not layout.language_layers
     if layout.vpp == 1 and version.accepts("num-layer-list"):
         # MindSpeed-LLM wants the mean stage to be more than the dense layers. No-op layers count towards it.
         if model.num_layers // layout.pp > dense:
             return {"num-layer-list": ",".join(map(str, sizes))}
     elif layout.vpp == 1 and by_ends:
-        # Given both for two stages, Megatron 0.12 divides by the zero stages that are left.
-        last = layout.pp > 2 and sizes[-1]
-        return {"decoder-first-pipeline-num-layers": sizes[0], "decoder-last-pipeline-num-layers": last}
+        return _end_flags(sizes)
     if by_ends and not spells_any_interleaving(version, model) and min(sizes) == sizes[1] - 1:
         return {
             "num-layers-per-virtual-pipeline-stage": sizes[1],
@@ -89,8 +95,18 @@ def stage_flags(version: Version, model: Model, layout: Layout) -> Flags:
         return _split_flags(version, model, layout, sizes)
     if count := int(shared_counts(Layouts.of([layout]), np.array([sizes]))[0]):
         return _split_flags(version, model, layout, sizes) | {"recompute-num-layers": count, PER_RANK: True}
-    flags = _no_op_flags(layout, sizes, model.experts.leading_dense_layers if model.experts else 0)
+    flags = _no_op_flags(layout, sizes, dense_layers_first(model))
     return flags | {"recompute-num-layers": max(layout.recomputed_layers), PER_RANK: False}
+
+
+def hybrid_stage_flags(
+    pattern: Pattern, model: Model, layout: Layout, has_bars: bool
+) -> tuple[Pattern, Flags]:
+    """Older releases take no bars, so the pattern gets them only if it had some, or nothing else does."""
+    sizes = layers_by_chunk(model, layout)
+    if has_bars or layout.vpp > 1 or layout.language_layers:
+        return pattern.split(sizes), {}
+    return pattern, _end_flags(sizes) if layout.first_stage_layers else {}
 
 
 def list_limits(job: Job, t: Training) -> Iterator[Limit]:

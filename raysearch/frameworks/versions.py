@@ -21,6 +21,8 @@ _SINCE = MappingProxyType(
         **dict.fromkeys(("cuda-graph-impl", "fp4-format"), 15),
         **dict.fromkeys(("hybrid-context-parallel", "batch-invariant-mode"), 16),
         **dict.fromkeys(("fine-grained-activation-offloading", "cpu-offloading-num-layers"), 16),
+        "experimental-attention-variant": 16,
+        "hybrid-layer-pattern": 17,
         **dict.fromkeys(("step-batch-size-schedule", "eval-global-batch-size", "eval-micro-batch-size"), 18),
     }
 )
@@ -29,6 +31,7 @@ _SINCE = MappingProxyType(
 _ONLY_MINDSPEED_LLM = re.compile(
     r"num-layer-list|tokenizer-not-use-fast|first-k-dense-replace|handler-name|enable-(hf2mg|mg2hf)-convert"
     r"|no-shared-storage|rope-scaling-type|prompt-type|model-type-hf|is-instruction-dataset|use-mc2"
+    r"|full-attention-interval|enable-dsa-indexer|interleave-sliding-window"
 )
 _ONLY_MINDSPEED = re.compile(
     r"use-ascend-.*|coc-.*|use-fused-(rmsnorm|swiglu|rotary-pos-emb|ring-.*)|noop-layers|npu-.*|mm-model"
@@ -83,6 +86,8 @@ def _releases_with(args: Arguments) -> tuple[int, ...]:
     first = max((_SINCE.get(flag, 0) for flag in args), default=0)
     if "m" in (args.get("pipeline-model-parallel-layout") or ""):
         first = max(first, 14)
+    if "|" in (args.get("hybrid-override-pattern") or ""):
+        first = max(first, _SINCE["hybrid-layer-pattern"])
     return tuple(release for release in RELEASES if release >= first)
 
 

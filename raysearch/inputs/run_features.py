@@ -12,8 +12,10 @@ from raysearch.errors import InputError
 from raysearch.frameworks.added_flags import AddedFlags
 from raysearch.frameworks.architectures import ARCHITECTURE_FLAGS
 from raysearch.frameworks.feature_words import MOST_WORDS, as_flags, flags_of_word, split_words
+from raysearch.frameworks.kind_words import KIND_SWITCHES, with_kind_words
 from raysearch.frameworks.not_modelled import ignored_flags
 from raysearch.frameworks.recorded_layout import real_layer_count, unread_stage_flags
+from raysearch.frameworks.switches import flags_of
 from raysearch.inputs.run_notes import words_in
 from raysearch.inputs.sheet import CellError, Row
 from raysearch.job import Framework, Layout, Workload
@@ -115,7 +117,8 @@ def _read(
         # Beside that swap the number counts MLPs, with no granularity.
         words.append(f"recompute-num-layers={layout.recompute_num_layers}")
     workload = _without_no_ops(workload, as_flags(words, framework))
-    flags = AddedFlags(tuple(words), framework, workload, layout)
+    unfit = _unfit_kind_words(words, framework, workload, layout)
+    flags = AddedFlags(tuple(word for word in words if word not in unfit), framework, workload, layout)
     args = flags.args.updated({_UNEVEN: _UNEVEN in words})
 
     # A cell outranks a word.
@@ -126,11 +129,12 @@ def _read(
         name: v for name, v in flags.settings().items() if not (name in _AS_THE_CELL_SAYS and row.text(name))
     }
 
-    lists = unread_stage_flags(args) + ["moe-layer-freq"] * ("[" in (args.get("moe-layer-freq") or ""))
+    lists = unread_stage_flags(args)
     unknown = tuple(_shown(word) for word in words if flags_of_word(word, framework) is None)
     ignored = (
         *ignored_flags(flags.args),
         *(Ignored(flags=[f"--{flag}"], state=_OF_A_LIST, activations=_OF_A_LIST) for flag in lists),
+        *(Ignored(flags=[_shown(word)], state=_OF_A_LIST, activations=_OF_A_LIST) for word in unfit),
         *(Ignored(flags=[word]) for word in unknown),
     )
     options |= {"ignored": ignored, "unmodelled": tuple(map(str, ignored))}
@@ -141,16 +145,25 @@ def _read(
     )
 
 
+def _unfit_kind_words(
+    words: list[str], framework: Framework, workload: Workload, layout: Layout
+) -> list[str]:
+    """The words that name kinds of layer, if they lack a size or do not suit the row's model."""
+    flags = AddedFlags(tuple(words), framework, workload, layout)
+    with suppress(InputError, ValidationError):
+        with_kind_words(workload.model, flags.added, flags.args)
+        return []
+    named = {switch for switch in flags_of(KIND_SWITCHES) if flags.added.has(switch)}
+    return [word for word in words if word.partition("=")[0] in named]
+
+
 def _without_no_ops(workload: Workload, args: Arguments) -> Workload:
     """A table's counts of layers are those of the flags, which include no-op layers."""
     if not args.get("noop-layers"):
         return workload
-    model, experts = workload.model, workload.model.experts
-    if experts:
-        experts = experts.replace(leading_dense_layers=real_layer_count(args, experts.leading_dense_layers))
-    return workload.replace(
-        model=model.replace(num_layers=real_layer_count(args, model.num_layers), experts=experts)
-    )
+    kinds = workload.model.layer_kinds
+    real = [kinds[n] for n in range(len(kinds)) if real_layer_count(args, n + 1) > real_layer_count(args, n)]
+    return workload.replace(model=workload.model.with_layers(real))
 
 
 def _shown(word: str) -> str:

@@ -6,12 +6,12 @@ from types import MappingProxyType
 
 import numpy as np
 
-from raysearch.job import Job, Layout, Workload
+from raysearch.job import Job, Layout, Model, Workload
 from raysearch.job.dimension import Rule
 from raysearch.job.layout import WORDS
 from raysearch.job.layouts import Ints, Layouts, Mask, Num, coded, columns_read
 from raysearch.job.limit import Limit
-from raysearch.job.stages import SPLIT, chunk_sizes, layers_in_chunks, leading_no_ops, splits
+from raysearch.job.stages import SPLIT, chunk_ends, chunk_sizes, layers_in_chunks, leading_no_ops, splits
 
 
 def _shortfalls(w: Workload, x: Layouts) -> tuple[Num, Num]:
@@ -25,10 +25,15 @@ def _shortfalls(w: Workload, x: Layouts) -> tuple[Num, Num]:
     return (x.vpp > 1) * abs(middle - first), (x.vpp > 1) * abs(middle - last)
 
 
+def dense_layers_first(model: Model) -> int:
+    """Those before the first layer of experts, which --first-k-dense-replace counts. 0 with no experts."""
+    return [kind.mlp for kind in model.layer_kinds].index("experts") if model.experts else 0
+
+
 def _stage_beyond_dense(w: Workload, x: Layouts) -> Num:
     """A stage's mean layers less the leading dense ones, both with the no-op layers that fill a chunk."""
     first, middle, last = chunk_sizes(w.model.num_layers, x)
-    dense, mean = w.model.leading_dense_layers, w.model.num_layers // x.pp
+    dense, mean = dense_layers_first(w.model), w.model.num_layers // x.pp
     padded = middle * x.vpp - dense - (dense > first) * (middle - first)
     is_padded = (x.vpp > 1) | ((mean <= dense) & (np.maximum(first, last) <= middle))
     beyond = np.where(is_padded, padded, mean - dense)
@@ -64,6 +69,40 @@ def _no_ops_of_lists(w: Workload, x: Layouts) -> Num:
     return (size * x.pp * x.vpp - w.model.num_layers) * (x.lists_stages | first.any(1))
 
 
+def _uses_layer_list(w: Workload, x: Layouts) -> Mask:
+    """Whether an uneven split is written for MindSpeed-LLM as --num-layer-list, and not with no-op layers."""
+    is_long_enough = w.model.num_layers // x.pp > dense_layers_first(w.model)
+    return np.asarray((x.vpp == 1) & is_long_enough & ~x.recomputed_layers.any(1))
+
+
+def _dense_layers_lost(w: Workload, x: Layouts) -> Num:
+    """MindSpeed-LLM numbers the second stage's layers as if the first were of the mean size."""
+    first, _, _ = chunk_sizes(w.model.num_layers, x)
+    return np.maximum(dense_layers_first(w.model) - first, 0) * _uses_layer_list(w, x)
+
+
+def _renumbering(w: Workload, x: Layouts) -> Num:
+    """The greatest common divisor of how far MindSpeed-LLM's number of each layer is from its place.
+
+    Multi-token prediction takes after the last layer, even if that is a no-op.
+    """
+    sizes, first, size = _with_no_ops(w, x)
+    is_list = _uses_layer_list(w, x)
+    stride = np.where(is_list, w.model.num_layers // x.pp, size)
+    shifts = np.arange(sizes.shape[1]) * stride[:, None] + first - (sizes.cumsum(1) - sizes)
+    padding = (size * x.pp * x.vpp - w.model.num_layers) * ~is_list * bool(w.model.mtp_layers)
+    return np.asarray(np.gcd(np.gcd.reduce(shifts * (sizes > 0), axis=1), padding))
+
+
+def _chunks_without_indexer(w: Workload, x: Layouts) -> Num:
+    """How many chunks have a layer that shares the keys which a layer of an earlier chunk chose."""
+    needs_earlier = [False]
+    for kind in reversed(w.model.layer_kinds):
+        needs_earlier.append(kind.mixer == "sparse_shared" or (kind.mixer != "sparse" and needs_earlier[-1]))
+    ends = np.clip(chunk_ends(w.model, x), 0, w.model.num_layers)
+    return np.asarray(np.array(needs_earlier[::-1])[ends].sum(1))
+
+
 # Stored results hold these names. Those that read the split of the layers may read only the pipeline too.
 _DERIVED: Mapping[str, Callable[[Workload, Layouts], Num]] = MappingProxyType(
     {
@@ -84,6 +123,9 @@ _DERIVED: Mapping[str, Callable[[Workload, Layouts], Num]] = MappingProxyType(
         "first_chunk_shortfall": lambda w, x: _shortfalls(w, x)[0],
         "end_chunk_shortfall": lambda w, x: np.maximum(*_shortfalls(w, x)),
         "stage_beyond_dense": _stage_beyond_dense,
+        "dense_layers_lost": _dense_layers_lost,
+        "renumbering": _renumbering,
+        "chunks_without_indexer": _chunks_without_indexer,
         "samples_at_once": lambda w, x: x.dp * x.micro_batch_size,
         "samples_in_a_round": lambda w, x: x.dp * x.micro_batch_size * x.pp,
         "micro_batches": lambda w, x: w.micro_batches(x),

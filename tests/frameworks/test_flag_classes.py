@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import raysearch
+from raysearch.frameworks.architectures import refuse_unreadable, why_black_box
 from raysearch.frameworks.flag_classes import MODELLED, class_of, unknown_flags_note
 from raysearch.frameworks.not_modelled import ignored_flags, ignored_in_script
 from raysearch.frameworks.options import options_of
-from raysearch.frameworks.shape import refuse_other_architectures
 from raysearch.frameworks.switches import flags_of
 from raysearch.frameworks.unmodelled import UNMODELLED
 from raysearch.job.arguments import Arguments
@@ -34,7 +34,8 @@ def shown(flags, framework="mindspeed"):
 
 
 def test_a_default_value_is_no_feature():
-    refuse_other_architectures("pretrain_gpt.py", Arguments(DEFAULTS.split()))
+    refuse_unreadable("pretrain_gpt.py", Arguments(DEFAULTS.split()))
+    assert why_black_box("pretrain_gpt.py", Arguments(DEFAULTS.split())) is None
     assert shown(DEFAULTS) == shown(DEFAULTS, "megatron") == []
 
 

@@ -102,7 +102,7 @@ def test_an_illegal_layout_of_the_scripts_own_is_read_with_a_warning(cli, script
     [
         ("echo hello", "starts no training"),
         (f"{TORCHRUN}\n{TORCHRUN} --num-layers 4", "2 different jobs"),
-        (f"{TORCHRUN} --hybrid-override-pattern M*M-", "Mamba"),
+        (f"{TORCHRUN} --vision-pretraining", "a vision or multimodal model"),
         (f"{TORCHRUN} --use-checkpoint-args", "takes settings from a file"),
         (f"{TORCHRUN} $(cat more_flags)", "cannot be worked out"),
         (TORCHRUN.replace("--vocab-size 1024", "--tokenizer-type HuggingFaceTokenizer"), "--vocab-size N"),

@@ -1,13 +1,15 @@
 """Layers and kernels that are not modelled."""
 
+from raysearch.frameworks.architectures import OWN_SPEC
+from raysearch.frameworks.switches import switched_on
 from raysearch.frameworks.unmodelled.declaration import LARGE, SLIGHT, Unmodelled
 
 UNMODELLED = (
     Unmodelled(
-        "A sliding window in some layers",
-        "window-attn-skip-freq interleave-sliding-window",
+        "A window that only masks the scores, and saves no time",
+        "interleave-sliding-window",
         settings="pre-tockens next-tockens sparse-mode",
-        shrinks=("cp communication",),
+        doubt=SLIGHT,
     ),
     Unmodelled(
         "A bias on the attention scores",
@@ -16,17 +18,19 @@ UNMODELLED = (
         activations=(1, 1.3),
     ),
     Unmodelled(
-        "Capped attention scores",
-        "attn-logit-softcapping",
-        activations=(1, 1.3),
+        "A gate on each channel of the shared experts",
+        "shared-expert-gate-output-dimension!=1",
+        activations=(1, 1.04),
         doubt=SLIGHT,
     ),
     Unmodelled(
-        "A gate on the shared experts",
-        "shared-expert-gate moe-shared-expert-gate",
-        settings="shared-expert-gate-output-dimension",
-        activations=(1, 1.04),
-        doubt=0,
+        "Full recompute of a Mamba stack, which megatron-core 0.16 and earlier ignore",
+        "recompute-granularity=full",
+        when=lambda args: (
+            switched_on(args, r"spec=megatron\.core\.models\.mamba\..*")
+            and not args.has("hybrid-layer-pattern")
+        ),
+        activations=(1, 30),
     ),
     Unmodelled(
         "Other graphs",
@@ -44,6 +48,7 @@ UNMODELLED = (
     Unmodelled(
         "Other kernels",
         "disable-jit-fuser use-transformer-engine-op-fuser use-kitchen-attention unaligned-linear "
+        "disable-mamba-mem-eff-path "
         r"use-grouped-gemm-for-dense-mlp use-grouped-gemm-for-shared-expert swiglu-limit!=0(\.0)?",
         settings="kitchen-attention-backend *-glu-interleave-size use-triton-swiglu-limit",
         doubt=0.1,
@@ -58,8 +63,7 @@ UNMODELLED = (
     Unmodelled(
         "Another implementation of the layers",
         "mtp-spec optimization-level!=2 ai-framework!=pytorch moe-model-type=deepspeed_moe "
-        "layerwise-disaggregated-training export-quant-cfg "
-        r"spec!=(local|\S*\.(qwen3|deepseek|bailing|plm|phi35_moe|qwen2_moe|minicpm|gpt_layer)_specs?)(\s.*)?",
+        f"layerwise-disaggregated-training export-quant-cfg {OWN_SPEC}",
         settings="expert-interval moe-train-capacity-factor noisy-gate-policy enable-token-rearrange-opt "
         "no-use-rts moe-no-drop moe-dynamic-padding moe-use-sinkhorn export-* modelopt-* enable-gpt-oss",
     ),

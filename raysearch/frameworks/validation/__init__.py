@@ -5,14 +5,14 @@ They judge the user's own layout, limit the search, and say which flags another 
 
 from dataclasses import replace
 
-from raysearch.frameworks.validation import megatron, megatron_savers, mindspeed
+from raysearch.frameworks.validation import layer_kinds, megatron, megatron_savers, mindspeed
 from raysearch.frameworks.validation.check import Check, Training
 from raysearch.space.limits import broken_limits
 
 
 def checks(t: Training) -> list[Check]:
     """Those that some likely release makes."""
-    found = [*megatron.checks(t), *megatron_savers.checks(t)]
+    found = [*megatron.checks(t), *megatron_savers.checks(t), *layer_kinds.checks(t)]
     if t.version.framework == "mindspeed":
         found += mindspeed.checks(t)
     return [check for check in found if any(release in check.releases for release in t.version.releases)]

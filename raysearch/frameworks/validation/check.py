@@ -7,6 +7,7 @@ from typing import Any
 from raysearch.frameworks.versions import RELEASES, Version
 from raysearch.job import Layout, Workload
 from raysearch.job.arguments import Arguments
+from raysearch.job.layouts import coded
 from raysearch.job.limit import Limit
 
 
@@ -44,6 +45,13 @@ class Check:
 def condition(words: str, quantity: str, **bounds: Any) -> Limit:
     """`words` complete "--flag needs"."""
     return Limit(quantity=quantity, because=words, **bounds)
+
+
+def pinned(layout: Layout, because: str, *names: str) -> Iterator[Limit]:
+    """These dimensions stay as the layout has them."""
+    for name in names:
+        value = coded(name, layout.setting(name))
+        yield Limit(quantity=name, least=value, most=value, because=f"{because} keeps {name} as it is")
 
 
 def needs(subject: str, *conditions: Limit, releases: range = RELEASES, **kind: Any) -> Iterator[Check]:

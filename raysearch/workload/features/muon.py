@@ -111,7 +111,9 @@ class Muon(Feature):
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         """Each rank orthogonalizes the piece that it has, so another cut is another training."""
-        if not args.has("num-layers"):
+        if not args.has(
+            "num-layers", "encoder-num-layers", "hybrid-layer-pattern", "hybrid-override-pattern"
+        ):
             return
         tp = args.size("tensor-model-parallel-size")
         kept = {}
