@@ -141,7 +141,9 @@ def stand_in(flags, program="pretrain_gpt.py", framework="megatron"):
     launch = Launch(entry_point=program, args=args.words, directory="/nowhere")
     model = Model(**model_fields(args), vocab_size=32000)
     workload = Workload(model=model, seq_length=1024, global_batch_size=64, dtype="bf16")
-    return launch, Job(workload=workload, hardware=PRESETS["a100"], devices=16, framework=framework)
+    return launch, Job(
+        name="stand-in", workload=workload, hardware=PRESETS["a100"], devices=16, framework=framework
+    )
 
 
 @pytest.mark.parametrize(
