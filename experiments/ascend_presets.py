@@ -5,8 +5,10 @@
 The fit is one robust Gauss-Newton step from the presets, on the logarithms of the constants. It is held near
 values that do not come from these runs. Where it moves the constants, put them in the presets and run again.
 `launch_us` is not fitted: a step's time bends where the host takes over, so its slope does not reach far.
+`micro_batch_us` is read from the recorded Qwen3 profile.
 """
 
+import csv
 import re
 import sys
 from pathlib import Path
@@ -33,8 +35,30 @@ PRIORS = {
     "indexed_efficiency": (0.3, 1),
     "overlap_cost": (0.3, 0.5),
     "collective_us": (50, 0.7),
-    "micro_batch_us": (2000, 1),
 }
+
+
+LAST_STAGE = "profiles/ascend/qwen3_pp2_dp2/rank_2_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv"
+
+
+def micro_batch_waits_us(path):
+    """How long a last stage runs nothing in each micro-batch: while its host gets the batch, and the loss."""
+    with path.open() as file:
+        rows = [
+            (float(r["Start Time(us)"]), float(r["Duration(us)"]), r["Name"]) for r in csv.DictReader(file)
+        ]
+    starts, durations, names = map(np.array, zip(*sorted(rows), strict=True))
+    idle = np.maximum(starts - np.maximum.accumulate([starts[0], *(starts + durations)[:-1]]), 0)
+
+    def places(word):
+        return np.flatnonzero(np.char.find(names, word) >= 0)
+
+    # The first kernel after a receive is RoPE's. The loss is checked between its division and its all-reduce.
+    firsts = np.intersect1d(places("batchSendRecv") + 1, places("Arange"))
+    for first in firsts:
+        division = next(i for i in places("RealDiv") if i > first)
+        reduction = next(i for i in places("hcom_allReduce") if i > division)
+        yield idle[first], idle[division + 1 : reduction + 1].sum()
 
 
 def load(folder):
@@ -105,6 +129,9 @@ def main(folder):
     print("\n| constant | expected | in the preset | fitted |\n|---|---|---|---|")
     for row in zip(PRIORS, expected, current, current * np.exp(fit.step(teaches)), strict=True):
         print("| {} | {:.4g} | {:.4g} | {:.4g} |".format(*row))
+    batch_us, loss_us = np.mean(list(micro_batch_waits_us(folder.parent / LAST_STAGE)), 0)
+    print(f"\nmicro_batch_us is {preset.micro_batch_us:.0f}. In the profile the device waits", end=" ")
+    print(f"{batch_us:.0f} for the batch and {loss_us:.0f} for the loss.")
 
 
 if __name__ == "__main__":

@@ -26,15 +26,22 @@ from raysearch.workload.layers import routing
 
 TABLES = ("simumax_b200", "nvidia_dgxc", "megatron_bridge", "moe_zoo")
 USUAL_ERROR = 0.08
-GPUS = ("h100", "b200", "b300", "gb200", "gb300")
+# Its products of every size and its attention are a quarter slower than NVIDIA's B200s', for no cause that its
+# scripts show. So it gets a clock of its own here, and teaches the presets only what does not depend on that.
+SIMUMAX = PRESETS["b200"].replace(name="simumax", sustained_clock=0.68)
+MACHINES = {**PRESETS, SIMUMAX.name: SIMUMAX}
+BLACKWELLS = ("b200", "b300", "gb200", "gb300", "simumax")
+GPUS = ("h100", *BLACKWELLS)
 # A field, the presets that share it, what is expected before any whole run, and the logarithm of the factor
 # by which that may be off.
 OF_PRESETS = (
-    ("sustained_half_tflops", ("b200",), 1350, 0.3),  # no lower than its sustained clock gives
-    ("sustained_clock", ("b200", "b300", "gb200"), 0.88, 0.07),  # the longest products
+    ("sustained_clock", ("simumax",), 0.88, 0.5),
+    ("sustained_clock", ("b200", "b300"), 0.88, 0.07),  # the longest products
+    ("sustained_clock", ("gb200",), 0.84, 0.07),  # the same
     ("sustained_clock", ("gb300",), 0.88, 0.1),
     ("compute_efficiency", ("h100",), 0.74, 0.04),  # the longest products
-    ("attention_efficiency", GPUS, 0.5, 0.2),  # the A100's attention
+    ("attention_efficiency", ("h100",), 0.5, 0.2),  # the A100's attention
+    ("attention_efficiency", BLACKWELLS, 0.5, 0.2),
     ("network_efficiency", GPUS, 0.85, 0.1),  # DeepEP's benchmark
     ("exchange_efficiency", GPUS, 0.7, 0.3),
     ("host_link_gb_per_s", ("gb200", "gb300"), 185, 0.3),
@@ -67,7 +74,7 @@ def matrix_efficiencies(folder, gpu):
     shapes, seconds = np.transpose(shape), ms / 1e3
 
     def error(efficiency, rows):
-        bursts = {"compute_efficiency": efficiency, "sustained_clock": 1, "sustained_half_tflops": 0}
+        bursts = {"compute_efficiency": efficiency, "sustained_clock": 1}
         timing = Timing(PRESETS[gpu].model_copy(update=bursts))
         X = timing.features("linear", "bf16", shapes[rows])[FORWARD]
         return np.median(np.log(timing.operator("linear", "bf16", FORWARD).predict(X) / seconds[rows]))
@@ -104,9 +111,13 @@ def family(run):
     return re.match("[a-z]+", run.row.cells["model"].lower().replace("deepseekv", "deepseek"))[0]
 
 
+def machine(run):
+    return SIMUMAX if run.row.text("source") == "simumax" else chip_named_in(run.device).preset
+
+
 def estimates(runs, moved=None):
     """With one of the constants a step higher."""
-    hardware, found = [run.network_of(chip_named_in(run.device).preset) for run in runs], {}
+    hardware, found = [run.network_of(machine(run)) for run in runs], {}
     name, owners = moved[:2] if moved else ("", ())
     with ExitStack() as stack:
         if moved in OF_MODULES:
@@ -129,7 +140,7 @@ def whole_runs(folder):
         return np.log([each.step_time_s for each in found] / true_s)
 
     constants, now = (*OF_PRESETS, *OF_MODULES), estimates(runs)
-    owners = [*(PRESETS[each[1][0]] for each in OF_PRESETS), *(each[1] for each in OF_MODULES)]
+    owners = [*(MACHINES[each[1][0]] for each in OF_PRESETS), *(each[1] for each in OF_MODULES)]
     current = np.array(
         [getattr(owner, each[0]) for owner, each in zip(owners, constants, strict=True)], float
     )
@@ -154,7 +165,8 @@ def whole_runs(folder):
                     *(np.abs(np.expm1(each[own])).mean() for each in (errors, left_out)),
                     holds[own].mean(),
                 ]
-                rows.append((name, part, own.sum(), *(f"{each:.1%}" for each in figures)))
+                label = f"{name}, at its own clock" if name == TABLES[0] else name
+                rows.append((label, part, own.sum(), *(f"{each:.1%}" for each in figures)))
     table(("data", "rows", "count", "preset", "family left out", "its intervals that hold"), *rows)
     names = [
         *(f"{name} of {', '.join(of)}" for name, of, *_ in OF_PRESETS),

@@ -20,7 +20,7 @@ BUCKET_PARAMETERS = 40e6
 
 
 def exposed_traffic(c: Costs, pass_s: Floats, weights: Floats, visits: Floats) -> tuple[Floats, Floats]:
-    """The dp terms of `visits` micro-batches that nothing hides, and the seconds that are hidden."""
+    """The dp terms of `visits` micro-batches that nothing hides, and the seconds that delay the computation."""
     dp = link_terms("dp")
     layers = c.layers.weighted_seconds(np.eye(len(TERMS))[dp]).take(c.layers.row, -1)
     terms = np.einsum("kptn,kcn->ptcn", layers, c.counts)
@@ -30,8 +30,11 @@ def exposed_traffic(c: Costs, pass_s: Floats, weights: Floats, visits: Floats) -
         np.einsum("kptn,t->pkn", layers, weights[dp]), (c.counts > 0).argmax(0)[None], 1
     )
     hidden = np.minimum(total - first, pass_s)
+    # Where the links set the pace, the computation has time to spare, and being slowed costs it nothing.
+    spare_s = total - first - hidden
+    slowing = np.maximum(total - first - spare_s / max(c.hardware.overlap_cost, 1e-9), 0)
     share = 1 - hidden / np.maximum(total, 1e-300)
-    return np.einsum("ptcn,pcn->tn", terms, share * visits), (hidden * visits).sum((0, 1))
+    return np.einsum("ptcn,pcn->tn", terms, share * visits), (slowing * visits).sum((0, 1))
 
 
 class Gathered(NamedTuple):

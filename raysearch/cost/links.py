@@ -49,6 +49,7 @@ def fitted_collectives(
         tier_bytes_per_s=tiers,
         crossing_s=[tier.latency_us and tier.latency_us * 1e-6 for tier in network[1:]],
         exchange_efficiency=hardware.exchange_efficiency,
+        network_tiers=sum(tier.devices > hardware.domain for tier in hardware.tiers),
     )
     rows = [(*_features(network, probe), seconds) for probe, seconds in timed]
     table = np.reshape(rows, (-1, len(network) + 3))

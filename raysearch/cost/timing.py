@@ -26,7 +26,7 @@ from raysearch.cost.terms import (
 )
 from raysearch.job import DTYPE_BYTES, Hardware
 from raysearch.job.layouts import Floats, Ints, Num
-from raysearch.job.precision import NARROW_BYTES, is_microscaling, peak_flops, speed_up
+from raysearch.job.precision import NARROW_BYTES, backward_speed, is_microscaling, peak_flops, speed_up
 from raysearch.journal.records import (
     CollectiveProbe,
     CollectiveTiming,
@@ -89,6 +89,8 @@ class Timing:
                 self._timings[probe.op, probe.dtype].append((probe.shape, outcome))
             if isinstance(probe, CollectiveProbe) and isinstance(outcome, CollectiveTiming):
                 self._links.add("node" if probe.nodes == 1 else "network")
+                if probe.nodes > 1:
+                    self._links.add(f"beyond {probe.beyond}")
                 calls.append((probe, outcome.time_s))
         self.collectives = fitted_collectives(hardware, calls)
 
@@ -143,6 +145,8 @@ class Timing:
             if dtype != wide:
                 probed = 0 if rows else 2 * self._rate_when_large("linear", dtype)
                 flops_per_s = probed or flops_per_s * speed_up(hardware, dtype)
+                if direction == BACKWARD:
+                    flops_per_s *= backward_speed(hardware, dtype)
             self._operators[kind, dtype, direction] = OperatorTimeRegressor(
                 flops_per_s=flops_per_s,
                 bytes_per_s=bytes_per_s,
@@ -159,8 +163,19 @@ class Timing:
 
     def of(self, blocks: Sequence[Described], devices_per_node: int) -> list[Floats]:
         """For each block its seconds, shape (passes, terms, layouts)."""
-        if not any(module.graphed for block, _ in blocks for module in block):
-            return self._launched(blocks, devices_per_node)
+        has_graphs = any(module.graphed for block, _ in blocks for module in block)
+        tables = (self._partly_replayed if has_graphs else self._launched)(blocks, devices_per_node)
+        for table, (block, _) in zip(tables, blocks, strict=True):
+            for work in (work for module in block for work in module.host_work):
+                self._add_host_work(table, work, self._speed_up(block))
+        return tables
+
+    def _speed_up(self, block: Block) -> float:
+        """Of its products over those in 16 bits. Narrow ones are over sooner, and hide less."""
+        narrow = next((op.precision for op in block.operators if op.precision in NARROW_BYTES), None)
+        return speed_up(self.hardware, narrow) if narrow else 1
+
+    def _partly_replayed(self, blocks: Sequence[Described], devices_per_node: int) -> list[Floats]:
         eager, graphed = (
             self._launched(
                 [Described(Block(m for m in block if m.graphed == which), size) for block, size in blocks],
@@ -181,15 +196,11 @@ class Timing:
             for operator in block.operators:
                 if operator.precision != "transposed" or not is_microscaling(self.hardware):
                     by_kind[operator.kind, operator.precision].append((table, operator))
-            # Narrow products are over sooner, and hide less.
-            narrow = next((op.precision for op in block.operators if op.precision in NARROW_BYTES), None)
-            quicker = speed_up(self.hardware, narrow) if narrow else 1
-            for work in (work for module in block for work in module.host_work):
-                self._add_host_work(table, replace(work, overlap_flops=work.overlap_flops / quicker))
+            quicker = self._speed_up(block)
             if any(module.kind == "cross entropy" for module in block):
                 table[FORWARD, KERNEL] += self.hardware.micro_batch_us * 1e-6
             for call in block.collectives:
-                if narrow and call.group.purpose != "cp":
+                if quicker != 1 and call.group.purpose != "cp":
                     call = replace(call, overlap_flops=call.overlap_flops / quicker)
                 calls.append((table, call, world_size))
         for (kind, precision), operators in by_kind.items():
@@ -200,14 +211,14 @@ class Timing:
             table[:, HOST] *= self.hardware.launch_us * 1e-6
         return tables
 
-    def _add_host_work(self, table: Floats, work: HostWork) -> None:
+    def _add_host_work(self, table: Floats, work: HostWork, quicker: float) -> None:
         hardware = self.hardware
         gb_per_s = hardware.host_link_gb_per_s if work.through == "link" else hardware.host_memory_gb_per_s
         total_s = work.bytes / (1e9 * gb_per_s)
-        window_s = work.overlap_flops / hardware.sustained_flops("bf16")
-        seconds = total_s - np.minimum(total_s, window_s) * (1 - _HIDDEN_COPY_COST)
-        table[FORWARD, SWAP] += seconds * work.calls.forward
-        table[BACKWARD, SWAP] += seconds * work.calls.backward
+        products_s = work.overlap_flops / quicker / hardware.sustained_flops("bf16")
+        for during, calls in ((FORWARD, work.calls.forward), (BACKWARD, work.calls.backward)):
+            window_s = products_s + work.overlap_passes * table[during, :SWAP].sum(0)
+            table[during, SWAP] += calls * (total_s - np.minimum(total_s, window_s) * (1 - _HIDDEN_COPY_COST))
 
     def _add_operators(self, name: str, precision: str, entries: Sequence[tuple[Floats, Operator]]) -> None:
         kind, widths = KINDS[name], [table.shape[-1] for table, _ in entries]
@@ -242,7 +253,7 @@ class Timing:
         self, entries: Sequence[tuple[Floats, Collective, Num]], devices_per_node: int
     ) -> None:
         hardware, network = self.hardware, self.hardware.network(devices_per_node)
-        rows = []
+        rows, domain = [], sum(tier.devices <= hardware.domain for tier in hardware.tiers)
         for _, call, world_size in entries:
             # A call that a layout does not make is given a group of one, which takes no time.
             size = np.where(call.calls.forward + call.calls.backward > 0, call.group.size, 1)
@@ -250,7 +261,7 @@ class Timing:
             sent_bytes = call.payload.bytes
             if call.share_sent:
                 # A row crosses the network once for each node or rack, whose own links pass it on meanwhile.
-                near = members_by_tier(network, False, size, call.group.stride, world_size)[-2]
+                near = members_by_tier(network, False, size, call.group.stride, world_size)[domain]
                 sent_bytes = sent_bytes * call.share_sent(np.where(near < size, size / near, size))
                 # Such kernels send along one rail, and so escape what slows the library's all-to-all.
                 sent_bytes = sent_bytes * np.where(near < size, hardware.exchange_efficiency, 1)

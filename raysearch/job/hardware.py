@@ -75,7 +75,7 @@ class Hardware(Value):
     sustained_clock: Positive = Field(1, le=1)
     """The part of its clock that it keeps under its power limit, if the efficiencies are of short bursts."""
     sustained_half_tflops: float = Field(0, ge=0)
-    """The most that products and attention in 16 bits keep up, where that is lower still; 0 if it is not."""
+    """The most that you measured products and attention in 16 bits to keep up; 0 for no such limit."""
     fp8_efficiency: Positive = Field(0.97, le=2)
     """An FP8 product's part of its peak, over `compute_efficiency`. Casts are counted apart."""
     fp4_efficiency: Positive = Field(0.75, le=2)
@@ -101,7 +101,7 @@ class Hardware(Value):
     launch_us: Positive = 35.0
     """Host time for each kernel, with the framework's Python around it."""
     micro_batch_us: float = Field(0, ge=0)
-    """How long the device waits in each micro-batch, while its host reads the loss and the next batch."""
+    """How long the device waits in each micro-batch, while its host gets the batch and checks the loss."""
     collective_us: Positive = 10.0
     """Time of the smallest collective between two devices in a node."""
     network_us: Positive | None = None

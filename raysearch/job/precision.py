@@ -53,3 +53,12 @@ def speed_up(hardware: Hardware, precision: str) -> float:
     if precision == "blockwise fp8" and not is_microscaling(hardware):
         efficiency *= _SCALED_IN_SOFTWARE
     return efficiency * peak_flops(hardware, precision) / hardware.peak_flops("bf16")
+
+
+def backward_speed(hardware: Hardware, precision: str) -> float:
+    """Of a narrow product's two gradients, beside that of the product itself.
+
+    For them Transformer Engine has Hopper move its partial sums out of the tensor cores, as it does to apply
+    the scales of blocks. The microbenchmarks and the forward pass skip that.
+    """
+    return _SCALED_IN_SOFTWARE if precision == "fp8" and not is_microscaling(hardware) else 1

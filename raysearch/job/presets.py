@@ -92,13 +92,14 @@ _BLACKWELL = _H100.replace(
     memory_gb_per_s=8000,
     intra_node_gb_per_s=900,
     compute_efficiency=0.68,
+    attention_efficiency=0.6,
     sustained_clock=0.88,
     link_efficiency=0.7,
     collective_us=9,
 )
 
-# In the one set of runs in 16 bits, products of every size and attention all stop at this rate.
-_B200 = _BLACKWELL.replace(sustained_half_tflops=1020)
+# One published node of them is a quarter slower than NVIDIA's, so its times are less sure than the others'.
+_B200 = _BLACKWELL.replace(time_spread=0.8)
 
 _B300 = _BLACKWELL.replace(
     name="b300", memory_gib=268, fp4_tflops=13500, fp4_efficiency=0.63, inter_node_gb_per_s=100
@@ -113,6 +114,7 @@ _GB200 = _BLACKWELL.replace(
     fp32_tflops=80,
     fp8_tflops=5000,
     fp4_tflops=10000,
+    sustained_clock=0.84,
     # An NVL72 rack. Its nodes reach each other through the switches that join the GPUs of one node.
     tiers=(Tier(devices=72, gb_per_s=900, efficiency=0.7, latency_us=2),),
     host_memory_gib=960,
@@ -128,7 +130,7 @@ _GB300 = _GB200.replace(
     fp4_efficiency=0.63,
     inter_node_gb_per_s=100,
     compute_efficiency=0.77,
-    sustained_clock=1,
+    sustained_clock=0.94,
 )
 
 _CPU = Hardware(
@@ -171,7 +173,9 @@ _ASCEND_910B = Hardware(
     memory_spread=0.7,
     cores=20,
     launch_us=45,
-    # These nine are fitted by experiments/ascend_presets.py.
+    # As in the recorded Qwen3 profile.
+    micro_batch_us=4200,
+    # These eight are fitted by experiments/ascend_presets.py.
     compute_efficiency=0.905,
     attention_efficiency=0.46,
     attention_tile=256,
@@ -179,7 +183,6 @@ _ASCEND_910B = Hardware(
     indexed_efficiency=0.33,
     link_efficiency=0.72,
     overlap_cost=0.2,
-    micro_batch_us=8800,
     collective_us=36,
     # Assumed.
     attention_least_width=128,

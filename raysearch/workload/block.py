@@ -122,6 +122,8 @@ class HostWork:
     bytes: Num
     calls: Calls
     overlap_flops: Num = 0
+    overlap_passes: Num = 0
+    """If nothing waits for it until a later layer: how many of its block's passes, whole, can hide it."""
 
 
 class Parameter(NamedTuple):

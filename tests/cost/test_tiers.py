@@ -120,7 +120,7 @@ def table(folder, *domains):
 def test_a_row_is_predicted_in_its_own_nvlink_domain(tmp_path):
     *rows, wrong = predict(table(tmp_path, "", 72, 36, 8, 4, 10)).rows
     usual, rack, half, pair, node = (row["step_time_s"] for row in rows)
-    assert usual == rack == half < pair < node
+    assert [rack, half] == pytest.approx([usual, usual]) and half * 1.001 < pair < node
     assert "is 10, which is not whole nodes of 4" in wrong["refused"]
 
 

@@ -35,7 +35,12 @@ def on_h100(tmp_path):
 def test_only_transformer_engines_loss_keeps_no_fp32_softmax(on_h100):
     native, plain = on_h100(LOSS), on_h100(LOSS, FUSION, "")
     engines = on_h100(LOSS, FUSION, f"{FUSION} --cross-entropy-fusion-impl te")
-    assert native.peak_allocated_gib == plain.peak_allocated_gib >= 56.3
+    assert native.peak_allocated_gib >= 56.3
+    # The compiled backward pass has a second softmax, of 16,384 tokens by the padded vocabulary.
+    assert native.peak_allocated_gib - plain.peak_allocated_gib == pytest.approx(
+        4 * 16384 * 152064 / GIB, 0.002
+    )
+    assert plain.peak_allocated_gib - engines.peak_allocated_gib > 8
     assert engines.peak_allocated_gib < 49
     assert engines.step_time_s < native.step_time_s < plain.step_time_s
 

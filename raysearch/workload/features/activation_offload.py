@@ -10,12 +10,10 @@ from raysearch.job.arguments import Arguments, Flags
 from raysearch.job.dimension import Rule, beside
 from raysearch.job.layouts import SELECTIVE, Num
 from raysearch.job.limit import Limit
-from raysearch.job.presets import PRESETS
-from raysearch.workload.block import Block, Calls, Module, Tensor
+from raysearch.workload.block import Block, Calls, HostWork, Module, Tensor
 from raysearch.workload.builder import Builder
 from raysearch.workload.feature import LayerCount
 from raysearch.workload.features.recompute_modules import MODULE_SAVERS, has_own_norm
-from raysearch.workload.operators import KINDS
 from raysearch.workload.script_saver import ScriptSaver, uses_cuda_graphs
 
 _SWITCH, _LIST, _LAYERS = "fine-grained-activation-offloading", "offload-modules", "cpu-offloading-num-layers"
@@ -25,15 +23,11 @@ _FEWEST_ELEMENTS = 2**20
 _LAYERS_ON_DEVICE = 2
 
 
-def _forward_flops(b: Builder) -> Num:
-    return sum(
-        KINDS[op.kind].demand(PRESETS["cpu"], b.element_bytes, *op.shape)[0].flops * op.calls.forward
-        for op in b.block.operators
-    )
+def _offload(b: Builder, modules: Sequence[Module], where: Num, hiding_layers: Num = 1) -> Num:
+    """What these save goes to the host, and leaves the device unless another module saves it too.
 
-
-def _offload(b: Builder, modules: Sequence[Module], where: Num, hiding_layers: Num = 1) -> None:
-    """What these save goes to the host. It leaves the device unless another module saves it too."""
+    Returns its bytes.
+    """
     moved: dict[str, Num] = {}
     total_bytes: Num = 0
     for module in modules:
@@ -45,14 +39,15 @@ def _offload(b: Builder, modules: Sequence[Module], where: Num, hiding_layers: N
             module.tensors.append(Tensor(tensor.name, tensor.elements * is_new, tensor.precision, "on host"))
             total_bytes = total_bytes + tensor.bytes * is_new
     b.module = b.block[0]
-    b.temporary(_LAYERS_ON_DEVICE * total_bytes / b.element_bytes, "staging")
     # A block's copies share one link, so they hide behind its work together.
     if not b.module.host_work:
-        flops = hiding_layers * _forward_flops(b)
-        b.host_link(0, Calls(forward=1), flops)
-        b.host_link(0, Calls(input_gradient=1), 2 * flops)
+        both_ways = (Calls(forward=1), Calls(input_gradient=1))
+        b.module.host_work += [
+            HostWork("link", 0, calls, overlap_passes=hiding_layers) for calls in both_ways
+        ]
     for copy in b.module.host_work:
         copy.bytes = copy.bytes + total_bytes
+    return total_bytes
 
 
 def _listed(args: Arguments) -> tuple[str, ...]:
@@ -114,7 +109,7 @@ class _Offloaded(ScriptSaver):
 
     def transform(self, b: Builder, setting: Num) -> None:
         if modules := self.saving(b):
-            _offload(b, modules, setting)
+            b.temporary(_LAYERS_ON_DEVICE * _offload(b, modules, setting) / b.element_bytes, "staging")
 
 
 class OffloadAttnNorm(_Offloaded):
@@ -231,7 +226,10 @@ class CpuOffloading(ScriptSaver):
         return {_LAYERS: layout.setting(self.name) and min(layout.setting(self.follows[0]) or most, most)}
 
     def transform(self, b: Builder, setting: Num) -> None:
-        """The copies are spread over the whole pass, so a few layers' hide behind the work of many."""
+        """The copies are spread over the whole pass, so a few layers' hide behind the work of many.
+
+        Transformer Engine lets a layer start only once another has left, so those on their way need no room.
+        """
         if b.module.kind == "activation" and b.block.named("router"):
             # The router stands for this block.
             return

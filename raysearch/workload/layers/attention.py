@@ -54,6 +54,10 @@ class Attention:
             b.tensor("query", query, kept=~query_is_view),
         ]
         keys_values = [b.tensor("qkv", projection), b.tensor("key", key, kept=rewritten)]
+        if rewritten and b.options.fused_kernels and b.options.flash_attention and not b.npu:
+            # Transformer Engine copies values whose strides are not the keys'. With context parallelism it
+            # has further copies, which SimuMax's peaks show to be about as large as the projection.
+            copied = b.x.cp == 1
         in_kernel = [
             b.tensor("qkv", projection, kept=~copied),
             b.tensor("key", key, kept=copied | rewritten),

@@ -18,6 +18,8 @@ _FORWARD, _BACKWARD = Calls(forward=1), Calls(input_gradient=1)
 _SMALL_BYTES = 4096
 # From reading the token counts back until the next long kernel is under way. Assumed.
 _LAUNCHES_AFTER_READING = 8
+# From DeepEP 1.2's `config.hpp`, with its 20 cores. A row has room for 128 experts, weights and scales.
+_DEEPEP_CHANNELS, _DEEPEP_ROW_HEADER_BYTES = 10, 2048
 
 
 def small_kernels(b: Builder, calls: Calls, awaited: bool = False) -> None:
@@ -124,6 +126,24 @@ def flex(b: Builder, experts: Experts, arriving: Tensor) -> None:
         "all_to_all", Group("ep", ep * etp, 1), b.tensor("tokens", arriving.elements), BOTH_PASSES.times(2)
     )
     b.module.collectives[-1].share_sent = share_sent
+    # These lie outside torch's allocator, but take the same device's memory.
+    if b.kept["dispatcher"] == "hybridep":
+        b.temporary(_hybridep_bytes(b, experts, ep * etp) / b.element_bytes, "buffer")
+    else:
+        b.temporary(_deepep_bytes(b, ep * etp) / b.element_bytes, "buffer")
+
+
+def _hybridep_bytes(b: Builder, experts: Experts, ranks: Num) -> Num:
+    """It has room for every token of every rank, with its scales and a weight for each expert."""
+    hidden_size = b.model.hidden_size
+    return b.own_tokens * ranks * (2 * hidden_size + 4 * hidden_size / 128 + 4 * experts.count)
+
+
+def _deepep_bytes(b: Builder, ranks: Num) -> Num:
+    """Each channel has a queue for each rank of the node, and two for each node."""
+    rows = np.select([ranks <= 8, ranks <= 64, ranks <= 128], [256, 288, 560], 720)
+    queued = rows * np.minimum(ranks, 8) + 2 * 128 * (ranks // 8) * (ranks > 8)
+    return _DEEPEP_CHANNELS * queued * (2 * b.model.hidden_size + _DEEPEP_ROW_HEADER_BYTES)
 
 
 DISPATCHERS: Mapping[str, Dispatcher] = {

@@ -65,15 +65,17 @@ class Loss:
             b.save(logits)
             b.temporary(0)
         else:
+            wide = logits.elements * 4 / b.element_bytes
+            # torch.compile does not update the softmax by an index in place, but in a copy. MindSpeed
+            # switches the compiler off.
+            copy = wide * (compiled and not b.npu)
             if compiled:
-                # Three kernels forward and one backward, which read and write fp32 seven times in all.
-                wide = logits.elements * 4 / b.element_bytes
-                b.elementwise(logits.elements + 5 * wide, logits.elements + 2 * wide)
+                b.elementwise(logits.elements + 5 * wide, logits.elements + 2 * wide + 2 * copy)
             else:
                 b.operator("cross_entropy", (b.tokens, vocab))
             b.save(b.tensor("softmax", logits.elements, "fp32"))
             # In half precision the logits, or their gradient, lie beside the softmax.
-            b.temporary(logits.elements * (b.element_bytes < 4))
+            b.temporary(logits.elements * (b.element_bytes < 4) + copy)
         sums = b.tensor("sums", b.tokens, "fp32")
         b.collective("all_reduce", b.tp_group, sums, Calls(2 if fused or compiled else 3))
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from raysearch.cost.estimator import Estimator
+from raysearch.cost.terms import SWAP
 from raysearch.errors import InputError
 from raysearch.job.layouts import Layouts
 from raysearch.space.limits import broken_limits
@@ -57,6 +58,26 @@ def test_each_further_whole_layer_saves_the_same_and_only_the_first_few_are_hidd
     assert few - more == pytest.approx(more - most) and few > more
     few, more, most = (run.step_time_s for run in runs)
     assert 0 < more - few <= (most - more) * 1.001
+
+
+def test_whole_layers_on_their_way_to_the_host_take_no_room():
+    none, one, two = (script(f"{DENSE} --cpu-offloading-num-layers {n}").estimate for n in range(3))
+    first, second = (a.peak_allocated_gib - b.peak_allocated_gib for a, b in ((none, one), (one, two)))
+    assert first == pytest.approx(second) and first > 0
+
+
+def test_a_copy_hides_behind_all_of_its_block_and_not_only_the_products():
+    own = script(f"{EXPERTS} {LIST} expert_fc1")
+    copied_gb = 2 * LAYERS * 4 * TOKENS * 2 * HIDDEN * 2 / 1e9
+
+    def exposed_share(gb_per_s):
+        estimator = Estimator(own.job.hardware.replace(host_link_gb_per_s=gb_per_s), "bf16")
+        terms = estimator.path(estimator.costs(own.job.workload, Layouts.of([own.layout]))).terms()
+        return terms[SWAP].item() / (copied_gb / gb_per_s)
+
+    # At 60 GB/s a layer's copy takes 560 us, and its experts' forward products 145.
+    assert exposed_share(60) == pytest.approx(0.1)
+    assert exposed_share(1) > 0.9
 
 
 def test_whole_layers_are_written_back_and_refused_where_megatron_refuses_them():

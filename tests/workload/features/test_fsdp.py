@@ -136,9 +136,17 @@ def test_traffic_hides_behind_long_micro_batches_and_recompute_adds_none():
         hidden_s = seconds["slowdown from overlap"] / H100.hardware.overlap_cost
         return seconds["dp communication"], seconds["dp communication"] + hidden_s
 
-    (short_s, all_s), (long_s, _) = uses(256), uses(16384)
+    (short_s, _), (long_s, all_s) = uses(256), uses(16384)
     assert short_s > 0.4 * all_s > 4 * long_s > 0
-    assert uses(256, recompute="full")[1] == pytest.approx(all_s, rel=1e-3)
+    assert uses(16384, recompute="full")[1] == pytest.approx(all_s, rel=1e-3)
+
+
+def test_where_the_links_set_the_pace_more_computation_is_free():
+    slow = Estimator(PRESETS["h100"].replace(inter_node_gb_per_s=1), "bf16")
+    own, layout = work("fsdp", batch=256), Layout(dp=64, zero_stage=1)
+    plain, recomputed = (slow.estimate(own, layout.replace(recompute=each)) for each in ("none", "full"))
+    assert recomputed.step_time_s == pytest.approx(plain.step_time_s, rel=1e-3)
+    assert seconds_by_use(slow, own, layout).get("slowdown from overlap", 0) == 0
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_products_and_casts_have_terms_of_their_own():
         terms_of(each, "h100") for each in ("", FP8, TENSORWISE, BLOCKWISE)
     )
     assert wide[NARROW_MATMUL] == wide[CAST] == delayed[MATMUL] == 0
-    assert 0.5 < delayed[NARROW_MATMUL] / wide[MATMUL] < 0.65
+    assert 0.5 < delayed[NARROW_MATMUL] / wide[MATMUL] < 0.7
     assert blockwise[NARROW_MATMUL] > delayed[NARROW_MATMUL] == tensorwise[NARROW_MATMUL]
     assert tensorwise[CAST] > delayed[CAST] > 0
     assert terms_of(NVFP4)[NARROW_MATMUL] < terms_of(MXFP8)[NARROW_MATMUL]
