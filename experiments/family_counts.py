@@ -23,6 +23,8 @@ def in_transformers(fields, has_vision):
         fields = fields.get("text_config", fields)
     # Some families' default ids lie beyond a small vocabulary.
     fields = fields | {"pad_token_id": None, "quantization_config": None}
+    # It is saved in a form that only from_pretrained reads.
+    fields.pop("time_step_limit", None)
     family = fields.pop("model_type").replace("kimi_k2", "deepseek_v3")
     config = transformers.AutoConfig.for_model(family, **fields)
     auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM

@@ -95,14 +95,14 @@ IN_TRANSFORMERS = {
     "llama4_text, listed": Case(2_568_360, "llama4_text", LLAMA_4 | {"moe_layers": [0, 4]}),
     "longcat_flash": Case(3_317_220, "longcat_flash", LONGCAT),
     "mamba2": Case(
-        0, "mamba2", BODY | MAMBA | {"num_heads": 15, "head_dim": 16, "state_size": 13, "expand": 2}
+        985_625, "mamba2", BODY | MAMBA | {"num_heads": 15, "head_dim": 16, "state_size": 13, "expand": 2}
     ),
     "minimax_m2": Case(5_705_536, "minimax_m2", HEADS | MIXTRAL),
     "ministral": Case(1_058_040, "ministral", HEADS | WINDOW),
     "ministral3": Case(1_058_040, "ministral3", HEADS),
     "mistral": Case(1_058_040, "mistral", HEADS | WINDOW),
     "mixtral": Case(5_623_440, "mixtral", PLAIN | MIXTRAL),
-    "nemotron_h": Case(0, "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*-M-"}),
+    "nemotron_h": Case(777_225, "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-M*-M-"}),
     "nemotron_h, experts": Case(
         1_054_785, "nemotron_h", NEMOTRON | NEMOTRON_EXPERTS | {"hybrid_override_pattern": "MEM*EME"}
     ),

@@ -8,6 +8,7 @@ import pytest
 
 from raysearch import api
 from raysearch.errors import InputError
+from raysearch.inputs.families.default_sizes import DEFAULT_SIZES
 from raysearch.inputs.families.language import LANGUAGE_FAMILIES
 from raysearch.inputs.model_config import read_model
 from raysearch.workload.description import parameter_count
@@ -25,6 +26,7 @@ OPTIONAL_IN = {
     "internlm2": {"num_key_value_heads"},
     "baichuan": {"max_position_embeddings"},
     "bailing_moe": {"head_dim"},
+    "qwen3_moe": {"head_dim"},
     **{family: {"head_dim", "sliding_window"} for family in ("mistral", "ministral", "ministral3", "phi3")},
 }
 LETTERS = {
@@ -68,6 +70,41 @@ def test_a_small_configs_count_is_exact(read, name):
 )
 def test_a_released_models_count_is_exact(name, parameters):
     assert api.inspect(CASES / f"family-{name}.json")["model"]["parameters"] == parameters
+
+
+def sizes(layers, hidden, heads, kv_heads, head_dim, ffn, vocab):
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    given = (layers, hidden, heads, kv_heads, head_dim, ffn, vocab)
+    return dict(zip((*names, "intermediate_size", "vocab_size"), given, strict=True))
+
+
+QWEN3_NEXT = sizes(48, 2048, 16, 2, 256, 5120, 151936) | {"full_attention_interval": 4}
+QWEN3_NEXT |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+QWEN3_NEXT |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts_per_tok": 10}
+QWEN3_NEXT |= {"num_experts": 512, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+DEEPSEEK_V32 = DEFAULT_SIZES["deepseek_v3"] | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+NEMOTRON_H = sizes(118, 8192, 64, 8, 128, 32768, 131072) | {"ssm_state_size": 256, "conv_kernel": 4}
+NEMOTRON_H |= {"mamba_num_heads": 256, "mamba_head_dim": 64, "n_groups": 8}
+NEMOTRON_H |= {"hybrid_override_pattern": "M-M-M-M*-" + "M-M-M-M-M*-" * 9 + "M-" * 5}
+GEMMA_3 = sizes(62, 5376, 32, 16, 128, 21504, 262208) | {"sliding_window": 1024}
+SIGLIP = {"num_hidden_layers": 27, "hidden_size": 1152, "num_attention_heads": 16, "intermediate_size": 4304}
+SIGLIP |= {"image_size": 896, "patch_size": 14}
+GEMMA_3_4B = {"text_config": sizes(34, 2560, 8, 4, 256, 10240, 262208), "vision_config": SIGLIP}
+GEMMA_3_4B |= {"mm_tokens_per_image": 256}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "parameters"),
+    [
+        ("qwen3_next", QWEN3_NEXT, 79_674_391_296),
+        ("deepseek_v32", DEEPSEEK_V32, 671_877_929_216),
+        ("nemotron_h", NEMOTRON_H, 56_324_350_464),
+        ("gemma3_text", GEMMA_3, 27_009_346_304),
+        ("gemma3", GEMMA_3_4B, 4_300_079_472),
+    ],
+)
+def test_the_count_at_a_released_size_is_exact(read, family, fields, parameters):
+    assert parameter_count(read({"model_type": family, **fields}).model) == parameters
 
 
 @pytest.mark.parametrize(
@@ -139,6 +176,20 @@ def test_a_missing_size_is_named_and_never_guessed(read, name):
         else:
             unused = {} if whole.dense_layers else {"ffn_hidden_size": whole.ffn_hidden_size}
             assert model.replace(**unused) == whole, key
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("qwen3_moe", "head_dim"),
+        ("mistral", "sliding_window"),
+        ("llama", "num_key_value_heads"),
+        ("baichuan", "max_position_embeddings"),
+    ],
+)
+def test_an_absence_that_may_be_an_oversight_gets_a_note(read, name, key):
+    config = SMALL[name].config
+    assert key in str(read(without(config, key)).notes) and key not in str(read(config).notes)
 
 
 @pytest.mark.parametrize("name", SMALL)

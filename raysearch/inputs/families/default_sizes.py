@@ -60,6 +60,6 @@ DEFAULT_SIZES: Mapping[str, Mapping[str, int]] = MappingProxyType(
         "qwen2_vl": _sizes(80, 8192, 64, 8, 29568, 152064),
         "qwen3": _QWEN | {"head_dim": 128},
         "qwen3_moe": _sizes(24, 2048, 32, 4, 6144, 151936)
-        | {"head_dim": 64, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     }
 )

@@ -70,10 +70,15 @@ def baichuan(c: Config) -> Fields:
     return model | {"positions": "alibi"}
 
 
-def mistral(c: Config) -> Fields:
-    """Phi-3 differs only in how it stores its weights."""
+def phi3(c: Config) -> Fields:
     model = decoder(c) | attention(c) | gated_mlp(c)
     return model | optional_window(c, model)
+
+
+def mistral(c: Config) -> Fields:
+    if "sliding_window" not in c.fields:
+        c.notes.append("the config has no sliding_window, so attention is costed over the whole sequence")
+    return phi3(c)
 
 
 def _qwen_windows(c: Config, model: Fields) -> Fields:

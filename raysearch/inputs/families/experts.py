@@ -64,7 +64,12 @@ def qwen2_moe(c: Config) -> Fields:
 
 
 def qwen3_moe(c: Config) -> Fields:
-    model = decoder(c) | attention(c, needs_head_dim=True) | attention_biases(c) | {"qk_norm": True}
+    model = decoder(c) | attention(c) | attention_biases(c) | {"qk_norm": True}
+    if not model["head_dim"]:
+        c.notes.append(
+            "the config has no head_dim, so it is hidden_size over the heads, as in transformers. "
+            "The released models have 128"
+        )
     if c.switch("use_sliding_window"):
         model |= windows(c, model, lambda _: True)
     return model | qwen_mlps(c, model, shared=False)

@@ -46,7 +46,7 @@ LANGUAGE_FAMILIES: Mapping[str, Callable[[Config], Fields]] = MappingProxyType(
         "olmo2": dense.olmo2,
         "olmo3": dense.olmo3,
         "olmoe": experts.olmoe,
-        "phi3": dense.mistral,
+        "phi3": dense.phi3,
         "phimoe": experts.phimoe,
         "plm": latent.plm,
         "qwen2": dense.qwen2,
