@@ -26,7 +26,7 @@ from raysearch.workload.layers import routing
 
 TABLES = ("simumax_b200", "nvidia_dgxc", "megatron_bridge", "moe_zoo")
 USUAL_ERROR = 0.08
-# Its products of every size and its attention are a quarter slower than NVIDIA's B200s', for no cause that its
+# SimuMax's node is a quarter slower than NVIDIA's B200s, in products of every size, for no cause that its
 # scripts show. So it gets a clock of its own here, and teaches the presets only what does not depend on that.
 SIMUMAX = PRESETS["b200"].replace(name="simumax", sustained_clock=0.68)
 MACHINES = {**PRESETS, SIMUMAX.name: SIMUMAX}

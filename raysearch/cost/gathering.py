@@ -20,7 +20,7 @@ BUCKET_PARAMETERS = 40e6
 
 
 def exposed_traffic(c: Costs, pass_s: Floats, weights: Floats, visits: Floats) -> tuple[Floats, Floats]:
-    """The dp terms of `visits` micro-batches that nothing hides, and the seconds that delay the computation."""
+    """The dp terms of `visits` micro-batches that nothing hides, and the seconds that slow the passes."""
     dp = link_terms("dp")
     layers = c.layers.weighted_seconds(np.eye(len(TERMS))[dp]).take(c.layers.row, -1)
     terms = np.einsum("kptn,kcn->ptcn", layers, c.counts)

@@ -1,6 +1,9 @@
 """What libraries do to time and memory, against their sources and against measurements."""
 
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -55,14 +58,21 @@ def test_llamas_measured_peaks_show_that_it_is_freed(data):
     assert len(errors_gib) == 4 and max(map(abs, errors_gib)) < 0.15
 
 
-@pytest.mark.slow
-def test_megatrons_compiled_loss_copies_its_softmax():
-    import torch
-    from megatron.core.fusions.fused_cross_entropy import calculate_gradients
-    from torch._inductor.utils import run_and_get_code
+COMPILE_THE_LOSS = """
+import torch
+from megatron.core.fusions.fused_cross_entropy import calculate_gradients
+from torch._inductor.utils import run_and_get_code
 
-    softmax, ones = torch.rand(64, 1, 1000), torch.ones(64, 1)
-    with torch.no_grad():
-        _, (code,) = run_and_get_code(calculate_gradients, softmax, ones, ones < 0, torch.arange(64))
+softmax, ones = torch.rand(64, 1, 1000), torch.ones(64, 1)
+print(*run_and_get_code(calculate_gradients, softmax, ones, ones < 0, torch.arange(64))[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_megatrons_compiled_loss_copies_its_softmax(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    code = subprocess.check_output([sys.executable, "-c", COMPILE_THE_LOSS], text=True)
     allocated = re.findall(r"empty_strided_cpu\(\(64, (?:1, )?1000\), .*torch\.(\w+)\)", code)
     assert sorted(allocated) == ["bfloat16", "float32"]
