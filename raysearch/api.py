@@ -125,7 +125,6 @@ def predict(
     precision: str | None = None,
     tokens: float | str | None = None,
     price: Price | None = None,
-    black_box: bool = False,
 ) -> list[dict[str, Any]]:
     """Time and memory for each row of a run table, or each run of a log or a folder of logs."""
     from raysearch.commands.predict import predict
@@ -148,9 +147,7 @@ def predict(
     words = read_words(features)
     if precision is not None:
         words += (f"precision={one_of(get_args(JobPrecision), precision, '--precision')}",)
-    answer = predict(
-        Path(table), device, sources, devices_per_node, memory_gib, words, bool(black_box), planning
-    )
+    answer = predict(Path(table), device, sources, devices_per_node, memory_gib, words, planning)
     for note in answer.notes:
         _progress().say(note)
     for each in answer.set_aside:

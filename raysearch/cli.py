@@ -107,9 +107,7 @@ def plan(source: Input, as_json: AsJson = False, **options: Any) -> None:
 
 
 @app.command()
-@with_options(
-    "hardware", "devices_per_node", "memory_gib", "precision", "features", "measured", *PLANNING, "black_box"
-)
+@with_options("hardware", "devices_per_node", "memory_gib", "precision", "features", "measured", *PLANNING)
 def predict(
     table: Annotated[
         Path,

@@ -41,7 +41,7 @@ def test_mistakes_are_raised_with_their_cause():
 
 def test_a_black_box_needs_the_users_own_code(cli):
     log = ROOT / "tests/fixtures/logs/megatron.log.gz"
-    for words in (["plan", JOB], ["run", JOB], ["run", log], ["predict", RUNS]):
+    for words in (["plan", JOB], ["run", JOB], ["run", log]):
         status, _, error = cli(*words, "--black-box")
         assert status == 2 and "--black-box" in error and "launch script" in error
     script = str(ROOT / "tests/fixtures/logs/megatron.sh")

@@ -115,7 +115,6 @@ def predict(
     devices_per_node: int | None = None,
     memory_gib: float | None = None,
     features: tuple[str, ...] = (),
-    black_box: bool = False,
     planning: Planning | None = None,
 ) -> Predictions:
     """The arguments override the table's device, devices_per_node and device_memory_gib columns.
@@ -130,15 +129,10 @@ def predict(
         # As for `plan`, so that the logs of --measured are taken to be of the same nodes.
         overrides = {"devices_per_node": devices_per_node, "memory_gib": memory_gib}
         hardware = hardware.replace(**{name: v for name, v in overrides.items() if v})
-        logs = replace(read_logs([table]), beside={"features": features, "black_box": black_box})
+        logs = replace(read_logs([table]), beside={"features": features})
         questions = list(_in_logs(logs, hardware))
         # A log is evidence too. Other logs are read together with it, as they may be its other nodes.
         records = read_measured([table if any(map(is_log, measured)) else logs, *measured])
-    elif black_box:
-        raise InputError(
-            "--black-box needs a launch script or a training command, and a run table has neither. "
-            "Give the logs of the runs"
-        )
     else:
         questions = list(_in_table(table, hardware, devices_per_node, memory_gib, features, notes))
         records = read_measured(measured)

@@ -138,6 +138,8 @@ class Split(Value):
     """With the encoder on the first stage, and as many of the language model's layers on each."""
     even_predicted: Estimate
     speedup: float
+    gain_parts: tuple[GainPart, ...] = ()
+    """Where a speedup above 1.3 comes from. `own_s` is the even split's."""
 
 
 class Refused(Value):

@@ -52,9 +52,7 @@ class LogAxis:
 
 
 def _tick(value: float) -> str:
-    if value >= 10_000:
-        return short(value)
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return short(value) if value >= 100 else f"{value:.3g}"
 
 
 def scatter(scored: ScoredSpace, marked: int, limit_gib: float) -> dict[str, Any]:

@@ -12,8 +12,10 @@ _SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 def short(value: float) -> str:
     """At most three significant digits, as in 1.25M or 2T."""
     rounded = float(f"{value:.3g}")
-    unit, suffix = next((each for each in _SUFFIXES if rounded >= each[0]), (1, ""))
-    return f"{rounded / unit:g}{suffix}" if suffix else figure(rounded)
+    if rounded < 10_000:
+        return figure(rounded)
+    unit, suffix = next(each for each in _SUFFIXES if rounded >= each[0])
+    return f"{rounded / unit:g}{suffix}"
 
 
 def days_interval(each: DaysAndCost) -> str:
@@ -54,7 +56,7 @@ def sizes_table(result: Result) -> tuple[list[str], list[list[str]]]:
             "best layout": str(best.layout) + ("" if best.predicted.fits else f"; {fit_of(best)}"),
             "rests on": _rests_on(size.basis) if has_evidence else "",
             "step s (90%)": "" if has_days else interval(best.predicted),
-            "tokens/s": figure(best.tokens_per_s) if best.tokens_per_s else "",
+            "tokens/s": figure(best.tokens_per_s) if best.tokens_per_s and not has_days else "",
             "device-hours/1B tokens": figure(per_billion) if per_billion and not size.cost else "",
             "days (90%)": days_interval(size),
             "price": f"{size.price:g}" if size.price and size.cost else "",

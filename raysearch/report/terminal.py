@@ -32,6 +32,8 @@ from raysearch.report.wording import (
 
 _PROXIES = {"fewer_replicas": "fewer replicas", "fewer_stages": "fewer stages", "one_rank": "one rank"}
 _WIDTH_OFF_A_TERMINAL = 200
+# `layers` counts the kinds that the model lists layer by layer.
+_NOT_IN_THE_TABLE = ("notes", "model.mixers", "model.mlps")
 
 
 def stdout_console() -> Console:
@@ -206,11 +208,14 @@ def show_inspection(console: Console, understood: dict[str, Any]) -> None:
         for name, value in fields.items():
             if isinstance(value, dict):
                 yield from lines({key: part for key, part in value.items() if part}, f"{prefix}{name}.")
-            elif name != "notes":
-                yield [
-                    prefix + name,
-                    "not given" if value is None else f"{value:,}" if name == "parameters" else str(value),
-                ]
+            elif prefix + name in _NOT_IN_THE_TABLE:
+                continue
+            elif isinstance(value, list | tuple):
+                yield [prefix + name, " ".join(map(str, value)) or "none"]
+            elif value is None:
+                yield [prefix + name, "not given"]
+            else:
+                yield [prefix + name, f"{value:,}" if name == "parameters" else str(value)]
 
     console.print(table(["field", "value"], lines(understood), text_columns=2))
     for note in understood["notes"]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from raysearch.job import GIB
 from raysearch.journal.records import Estimate
-from raysearch.journal.result import Baseline, Basis, Candidate, Result, Script, Split
+from raysearch.journal.result import Baseline, Basis, Candidate, GainPart, Result, Script, Split
 
 _MOST_NAMES, _MOST_REASONS = 3, 20
 _DECIDED = {"ok": ("fits", "fits (it ran)"), "oom": ("too_large", "too large (it ran out)")}
@@ -13,6 +13,8 @@ _DECIDED = {"ok": ("fits", "fits (it ran)"), "oom": ("too_large", "too large (it
 
 def figure(value: float) -> str:
     """Three significant digits, never with an exponent."""
+    if abs(value) < 5e-7:
+        return "0"
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1e-4 else f"{value:.6f}"
 
 
@@ -146,17 +148,13 @@ def verdict(result: Result) -> str:
     return text
 
 
-def _gain_parts_sentence(baseline: Baseline) -> str:
+def _gain_parts_sentence(gain_parts: Sequence[GainPart], both_timed: bool) -> str:
     sources = {"measured": "from probes", "preset": "predicted"}
     parts = ", ".join(
         f"{part.use} ({figure(part.own_s)} to {figure(part.winner_s)} s, {sources[part.source]})"
-        for part in baseline.gain_parts
+        for part in gain_parts
     )
-    proof = (
-        "Both layouts were timed"
-        if baseline.both_timed
-        else "Run both layouts before you rely on so large a gain"
-    )
+    proof = "Both layouts were timed" if both_timed else "Run both layouts before you rely on so large a gain"
     return parts and f"Most of it is {parts}. {proof}. "
 
 
@@ -186,7 +184,7 @@ def gain_sentence(baseline: Baseline) -> str:
     return (
         f"That is {baseline.speedup:.2f} times as fast as yours (90%: {baseline.speedup_low:.2f} to "
         f"{baseline.speedup_high:.2f}), which {took} {figure(own.expected_step_time_s)} s. "
-        f"{_gain_parts_sentence(baseline)}{unclaimed}"
+        f"{_gain_parts_sentence(baseline.gain_parts, baseline.both_timed)}{unclaimed}"
     ).rstrip()
 
 
@@ -202,5 +200,6 @@ def split_sentence(split: Split) -> str:
     return (
         f"The best pipeline, {split.layout}, should take {figure(split.predicted.step_time_s)} s: "
         f"{split.speedup:.2f} times as fast as with the even split ({even}, "
-        f"{figure(split.even_predicted.step_time_s)} s{too_large})."
-    )
+        f"{figure(split.even_predicted.step_time_s)} s{too_large}). "
+        f"{_gain_parts_sentence(split.gain_parts, both_timed=False)}"
+    ).rstrip()
