@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from raysearch import api
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.explain import seconds_by_use
+from raysearch.cost.terms import TERMS
 from raysearch.errors import InputError
 from raysearch.frameworks.flags import framework_args
 from raysearch.frameworks.log_arguments import flags_in
@@ -121,6 +123,35 @@ def test_deepep_sends_a_token_once_to_another_node_where_alltoall_sends_four():
     assert 3.5 < plain["ep communication"] / deepep["ep communication"] < 8
 
 
+@pytest.mark.parametrize("dispatcher", ["", DEEPEP])
+def test_a_tier_that_is_only_the_network_again_changes_no_traffic(dispatcher):
+    job, layout = script(f"{FINE} {dispatcher}").job, Layout(dp=32, ep=32)
+    leaf = {"devices": 256, "gb_per_s": 50, "efficiency": job.hardware.network_efficiency}
+    plain, tiered = (
+        seconds_by_use(Estimator(job.hardware.replace(tiers=tiers), "bf16"), job.workload, layout)
+        for tiers in ([], [leaf])
+    )
+    assert tiered["ep communication"] == pytest.approx(plain["ep communication"], rel=0.01)
+
+
+def test_experts_that_fold_over_tp_stay_in_a_node():
+    job, split = script(FINE).job, Layout(tp=4, dp=8, ep=8, sequence_parallel=True)
+    estimator, network = Estimator(job.hardware, "bf16"), TERMS.index("ep network")
+    folded, spanning = (
+        estimator.path(estimator.costs(job.workload, Layouts.of([layout]))).terms()[network, 0]
+        for layout in (split.replace(etp=1), split)
+    )
+    assert folded == 0 < spanning
+
+
+@pytest.mark.parametrize(("etp", "rows", "width"), [(1, TOKENS / 4, 2048), (2, TOKENS / 2, 1024)])
+def test_a_grouped_product_has_each_experts_own_rows_and_width(etp, rows, width):
+    # An expert gets a quarter of the tokens of its etp x ep ranks, which have half a sequence each.
+    block = routed_block(workload_of(EXPERTS), Layout(tp=2, dp=4, ep=2, etp=etp, sequence_parallel=True))
+    product = block.named("experts' fc1")[0].operators[0]
+    assert [float(np.max(size)) for size in product.shape] == [4, rows, HIDDEN, width]
+
+
 def test_the_host_makes_more_tp_slower_for_many_small_experts_unless_a_graph_replays_them():
     layout = Layout(tp=4, dp=2, ep=8, etp=1, sequence_parallel=True, fused_permute=True)
     graphs = ("none", "transformer_engine --cuda-graph-scope attn moe_router", "full_iteration")
@@ -204,3 +235,9 @@ def test_a_log_gives_them_and_not_the_defaults_of_those_that_are_off():
     assert flags_in(block) == ["--num-experts", "8"]
     features = options_of(Arguments(flags_in(block | on)), "megatron").features
     assert features == ("cuda-graph=attn+moe_router", "dispatcher=hybridep")
+
+
+def test_qwen3_235b_is_faster_with_tp2_and_ep32_than_with_tp4_and_ep8(data):
+    times_s = {row["run_id"]: row["step_time_s"] for row in api.predict(data / "runs" / "moe_zoo.csv")}
+    # They took 19.7 and 29.0 s.
+    assert times_s["4/H100/4k/balanced"] > 1.25 * times_s["0/H100/4k/balanced"]

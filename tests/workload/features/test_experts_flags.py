@@ -60,6 +60,8 @@ def test_a_dense_model_takes_no_word_for_experts(tmp_path, word):
 @pytest.mark.parametrize(
     ("features", "device", "needed"),
     [
+        ("deepep expert-groups=4of8", "h100", "--moe-router-group-topk"),
+        ("precision=fp8 fp8-recipe=tensorwise bf16-layers=1+2", "h100", "--num-layers-at-end-in-bf16"),
         ("moe-tp-extend-ep dispatcher=alltoall_seq", "ascend-910b", "--moe-permutation-async-comm"),
         ("cuda-graph=full_iteration capacity-factor=1 padded", "h100", "--no-check-for-nan-in-loss-and-grad"),
     ],
