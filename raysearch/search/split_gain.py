@@ -3,6 +3,7 @@
 from raysearch.cost.estimator import Estimator
 from raysearch.job.stages import layers_by_stage
 from raysearch.journal.result import Result, Split
+from raysearch.search.gain import LARGE_GAIN, Gains
 from raysearch.search.shortlist import shortlist
 from raysearch.space.degrees import divisors
 from raysearch.space.legal import Space
@@ -24,6 +25,6 @@ def with_split(estimator: Estimator, result: Result) -> Result:
     even = layout.replace(encoder_layers=encoder, language_layers=language)
     ours, theirs = (estimator.estimate(job.workload, each) for each in (layout, even))
     speedup = theirs.step_time_s / ours.step_time_s
-    return result.replace(
-        split=Split(layout=layout, predicted=ours, even=even, even_predicted=theirs, speedup=speedup)
-    )
+    parts = Gains(estimator, job, None).parts(layout, even) if speedup > LARGE_GAIN else ()
+    split = Split(layout=layout, predicted=ours, even=even, even_predicted=theirs, speedup=speedup)
+    return result.replace(split=split.replace(gain_parts=parts))

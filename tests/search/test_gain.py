@@ -2,6 +2,7 @@
 
 import pytest
 
+from raysearch import api
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.provenance import assumptions
 from raysearch.job import Layout
@@ -14,6 +15,7 @@ from raysearch.journal.records import (
     OperatorTiming,
     Setup,
 )
+from raysearch.report.wording import split_sentence
 from raysearch.search.gain import Gains
 from tests import ascend_jobs
 from tests.models import large_job
@@ -80,3 +82,16 @@ def test_a_presets_superpod_is_named_until_probes_have_timed_it():
     assert "12 GB/s apply only beyond it" in notes(pod.replace(inter_node_gb_per_s=12), 32)
     described = pod.replace(tiers=[{"devices": 64, "gb_per_s": 99}])
     assert not (notes(pod, 16) or notes(pod, 32, gather(1)) or notes(described, 32))
+
+
+def test_a_large_gain_over_the_even_split_is_explained_too(tmp_path):
+    sizes = "hidden_size: 2048, num_attention_heads: 16, ffn_hidden_size: 8192"
+    encoder = f"num_layers: 16, {sizes}, patch_size: 14, image_size: 448"
+    (tmp_path / "job.yaml").write_text(
+        f"model: {{num_layers: 16, {sizes}, vocab_size: 8192, vision: {{{encoder}}}}}\n"
+        "images_per_sample: 4\nseq_length: 4096\nglobal_batch_size: 32\n"
+    )
+    fix = {"pp": 4, "tp": 1, "micro_batch_size": 1}
+    split = api.plan(tmp_path / "job.yaml", hardware="a100", devices=4, fix=fix, top=1).split
+    assert split.speedup > 1.3 and {part.source for part in split.gain_parts} == {"preset"}
+    assert "Most of it is" in split_sentence(split)
