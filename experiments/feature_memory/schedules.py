@@ -34,6 +34,12 @@ MODELS = {
         ],
     ),
     "latent": (_LATENT, [{**V, **PAIRS, **_SHORT_END, "moe_zero_memory": 1}]),
+    # The null CANN gathers only small routing maps, and without one no token would reach an expert.
+    "gathered": (
+        f"{_MOE} --moe-token-dispatcher-type allgather --num-experts 8 --moe-router-topk 4 --num-layers 4 "
+        "--n-shared-experts 1 --hidden-size 4096 --vocab-size 7999 --seq-length 2048",
+        [{"ep": 8, **ZERO}, {"ep": 8, "moe_allgather_overlap_comm": 1, **ZERO}],
+    ),
     # The description was corrected against those above, and not against this.
     "wide experts": (
         f"{_MOE} --num-layers 16 --moe-router-topk 2 --num-experts 8 --moe-ffn-hidden-size 5632",

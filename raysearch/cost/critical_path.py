@@ -23,7 +23,6 @@ from raysearch.cost.terms import (
 )
 from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job import Hardware
-from raysearch.job.layout import feature_settings
 from raysearch.job.layouts import Floats, Ints, Num
 from raysearch.job.stages import largest_chunk
 from raysearch.schedules import PIPELINE, by_schedule, schedule_of
@@ -79,9 +78,7 @@ class CriticalPath:
         c, x = self.costs, self.costs.layouts
         if not any(map(x.may_have, PAIRINGS)) or net_share(c.hardware, self.weights) <= 0:
             return None
-        asked = "delay_wgrad_compute" in feature_settings(c.workload.stack.features)
-        delayed = np.maximum(x.column("moe_fb_overlap"), asked)
-        return hidden_s(c.layers, c.description, self.weights, delayed) * has_pairs(x)
+        return hidden_s(c.layers, c.description, self.weights, x) * has_pairs(x)
 
     def _times(self, contents: Contents, rows: Ints | slice) -> Floats:
         """Shape (passes, device or host, chunks or columns, rows)."""

@@ -7,6 +7,7 @@ from raysearch.frameworks.editing.best_sh import CPU_ADAPTER, NAME, best_sh
 from raysearch.frameworks.editing.command import NEXT_LINE, by_flag
 from raysearch.frameworks.hook import PACKAGE, hook_files
 from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
+from raysearch.frameworks.overlap_limits import overlap_notes
 from raysearch.frameworks.own_layout import as_searched
 from raysearch.frameworks.rewrite import args_for
 from raysearch.frameworks.secrets import masked
@@ -56,7 +57,8 @@ def handed_back(
     own = _own_layout(launch, result)
     warning = _checkpoint_warning(launch, job, own, winner.layout)
     if not job.workload.model.vision:
-        result = result.replace(notes=(*result.notes, *_saver_notes(job, own, winner.layout)))
+        added = (*_saver_notes(job, own, winner.layout), *overlap_notes(job, own, winner.layout))
+        result = result.replace(notes=(*result.notes, *added))
     if own.micro_batch_size != winner.layout.micro_batch_size and _balances_each_micro_batch(launch):
         note = (
             "the experts' balancing loss is taken over a micro-batch, so another size changes that loss a "

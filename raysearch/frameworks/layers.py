@@ -10,7 +10,7 @@ from raysearch.frameworks.hybrid import is_hybrid, read_pattern
 from raysearch.job.arguments import Arguments, whole_numbers
 from raysearch.job.model import MAX_LAYERS
 from raysearch.job.stages import across_chunks
-from raysearch.workload.features.dualpipev import uses_dualpipev
+from raysearch.workload.features.dualpipev import passes_megatrons_split, unbuilt_layers, uses_dualpipev
 
 END_FLAGS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
 PER_RANK = "enable-recompute-layers-per-pp-rank"
@@ -41,12 +41,13 @@ def padded_count(args: Arguments) -> int:
 
 
 def real_layers(args: Arguments) -> list[int]:
-    """The places of the layers that are not no-ops. A hybrid stack builds them all."""
+    """The places of the layers that are built and are not no-ops. A hybrid stack builds them all."""
     count, has_noops = padded_count(args), args.has("noop-layers") and not is_hybrid(args)
     noops = set(whole_numbers(args.text("noop-layers"), "noop-layers")) if has_noops else set()
     if outside := noops - set(range(count)):
         raise InputError(f"--noop-layers names layer {max(outside)}, and --num-layers is {count}")
-    return [place for place in range(count) if place not in noops]
+    unbuilt = unbuilt_layers(args)
+    return [place for place in range(count) if place not in noops and place not in unbuilt]
 
 
 def pattern(args: Arguments, flag: str) -> list[int] | int:
@@ -135,8 +136,10 @@ def _slots(args: Arguments, pp: int) -> tuple[int, list[int]]:
     if (hybrid := read_pattern(args)) and len(hybrid.chunks) > 1:
         vpp, sizes = max(len(hybrid.chunks) // pp, 1), list(map(len, hybrid.chunks))
     elif uses_dualpipev(args):
-        size = 0 if args.has(*_NOT_BESIDE_DUALPIPEV) else padded_count(args) // (2 * pp)
-        vpp, sizes = 2, [size] * 2 * pp if size else []
+        is_refused = args.has(*_NOT_BESIDE_DUALPIPEV) or not passes_megatrons_split(args)
+        size = 0 if is_refused else padded_count(args) // (2 * pp)
+        # The layers that are not built lie where the micro-batches turn.
+        vpp, sizes = 2, [size] * (pp - 1) + [size + len(unbuilt_layers(args))] + [size] * pp if size else []
     elif args.has("pipeline-model-parallel-layout"):
         sizes = _from_layout_text(args.text("pipeline-model-parallel-layout"))
         vpp = max(len(sizes) // pp, 1)

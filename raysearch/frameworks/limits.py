@@ -12,6 +12,7 @@ from raysearch.frameworks.kind_limits import (
 )
 from raysearch.frameworks.layers import recomputes_wasted
 from raysearch.frameworks.mm_model import DIST_TRAIN_MODEL
+from raysearch.frameworks.overlap_limits import overlap_limits
 from raysearch.frameworks.own_layout import own_training, why_stages_refused
 from raysearch.frameworks.stage_flags import list_limits, spells_any_interleaving
 from raysearch.frameworks.switches import switched_on
@@ -193,6 +194,7 @@ def limits(
         found += _of_mindspeed(t) if job.framework == "mindspeed" else ()
     else:
         found += _of_attention_without_script(t)
+    found += overlap_limits(job, t, launch)
     kept = feature_settings(workload.stack.features)
     for each in (*DIMENSIONS.values(), *(feature for feature in KEPT_FEATURES if feature.name in kept)):
         found += each.limits(job, t.args)

@@ -64,7 +64,7 @@ def args_for(launch: Launch, framework: Framework, workload: Workload, layout: L
         count = read_layout(args).recompute_num_layers or 0
         stages_stay = not (layout.recomputed_layers or recomputes_wasted(args, own.pp, count))
     if not stages_stay:
-        args = _restaged(args, version, workload.model, layout, is_proxy)
+        args = _restaged(given, args, version, workload.model, layout, is_proxy)
     is_own = layout == own and not is_proxy
     args = _for_workload(args if is_own else args.updated(recommended), workload)
     return list(_suited(training(args, workload, version, layout), is_own).words)
@@ -105,9 +105,14 @@ def _with_layers(
     return new.updated(pattern_flags(new, pattern))
 
 
-def _restaged(args: Arguments, version: Version, model: Model, layout: Layout, is_proxy: bool) -> Arguments:
-    """With the layers split anew, and every flag that counts or lists layers in step with that."""
-    moved = with_lists_carried(args, _with_layers(args, version, model, layout, is_proxy))
+def _restaged(
+    given: Arguments, args: Arguments, version: Version, model: Model, layout: Layout, is_proxy: bool
+) -> Arguments:
+    """With the layers split anew, and every flag that counts or lists layers in step with that.
+
+    `given` are the script's own flags, and `args` have the layout's degrees already.
+    """
+    moved = with_lists_carried(given, _with_layers(args, version, model, layout, is_proxy))
     kinds = model.layer_kinds
     # MindSpeed-LLM cannot start a period of experts with a dense layer. To a proxy run the order is nothing.
     orders = (kinds, kinds[::-1], sorted(kinds, key=lambda kind: kind.mlp)) if is_proxy else (kinds,)
@@ -118,7 +123,7 @@ def _restaged(args: Arguments, version: Version, model: Model, layout: Layout, i
     count = padded_count(new)
     if is_proxy and (decoder := args.number("decoder-num-layers")):
         # The stand-in has only the encoder's layers, so the decoder's shrink with them.
-        new = new.with_("decoder-num-layers", -(-decoder * model.num_layers // len(real_layers(args))))
+        new = new.with_("decoder-num-layers", -(-decoder * model.num_layers // len(real_layers(given))))
     for flag in filter(new.has, (flag for each in LAYER_COUNTS for flag in each.flags)) if is_proxy else ():
         new = new.with_(flag, min(new.number(flag, default=0), count // layout.pp))
     if not model.mtp_layers:

@@ -24,6 +24,8 @@ from raysearch.space.legal import require_space
 from raysearch.text_files import nearest, validated
 from raysearch.workload.features.precision import PRECISION_FLAGS
 
+# They are searched. Stored job files have them where the kept features are, which holds them on.
+_HELD_IN_STACK_FEATURES = ("delay-wgrad-compute", "moe-allgather-overlap-comm")
 _SPLIT_QUERY_GROUPS = since(16)
 _USUAL_OPTIONS = FrameworkOptions(fused_kernels=True, overlap_grad_reduce=True, overlap_param_gather=True)
 # Nothing is timed on it, and it refuses no precision.
@@ -48,6 +50,8 @@ def _job(
     if missing:
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in missing)
         raise InputError(f"the input does not say {' or '.join(missing)}. Pass {flags}.")
+    held = tuple(word for word in options.features if word in _HELD_IN_STACK_FEATURES)
+    options = options.replace(features=tuple(word for word in options.features if word not in held))
     known = [feature.name.replace("_", "-") for feature in KEPT_FEATURES]
     for word in (word for word in options.features if word.partition("=")[0] not in known):
         if word.partition("=")[0].replace("-", "_") in DIMENSIONS:
@@ -63,7 +67,9 @@ def _job(
         "stack": options,
     }
     framework: Framework = "mindspeed" if model.vision else _framework(request, hardware)
-    features = read_features(request.words, framework, validated(Workload, fields, ""), request.launch)
+    features = read_features(
+        (*request.words, *held), framework, validated(Workload, fields, ""), request.launch
+    )
     precision = features.workload.precision
     if request.precision not in (None, precision.split()[-1]):
         raise InputError(f"--precision {request.precision} contradicts the features, which say {precision}")

@@ -1,7 +1,7 @@
 """Switches that change the order of the work. The search tries one where the script vouches for it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from raysearch.job import Job, Layout
@@ -21,6 +21,8 @@ OTHER_EXPERTS = (
     r"|moe-shared-expert-overlap"
 )
 """Flags that the layers of experts in MindSpeed's overlaps are not made for."""
+LOSS_OF_THE_LAYER = "moe-router-load-balancing-type group_limited_greedy"
+"""Its balancing loss is added by the layer and not by the router, and some overlaps' layers leave it out."""
 
 
 def is_recent_mindspeed(args: Arguments) -> bool:
@@ -51,7 +53,7 @@ def needs_interleaving_in_a_pipeline(name: str) -> Rule:
     )
 
 
-def hold_a_pairs_buffers(b: Builder, where: Num, delayed: bool) -> None:
+def hold_a_pairs_buffers(b: Builder, where: Num, delayed: Num) -> None:
     """During the experts' backward pass, the other pass's tokens are on their way, and are held at both ends.
 
     Delayed weight gradients also hold the gradients of both products' outputs.
@@ -61,6 +63,11 @@ def hold_a_pairs_buffers(b: Builder, where: Num, delayed: bool) -> None:
     gradients = tokens + second.inputs[0].elements * (2 if b.model.gated else 1)
     for module in between(b.block, first.name, "combine"):
         add_to_temporaries(module, (2 * tokens + gradients * delayed * b.trained) * where)
+
+
+def _is_allowed(name: str, limits: Iterable[Limit]) -> bool:
+    bounds = {limit.most for limit in limits if limit.quantity == name and not limit.where}
+    return 1 in bounds and 0 not in bounds
 
 
 class ScheduleSwitch(Feature):
@@ -79,9 +86,16 @@ class ScheduleSwitch(Feature):
     def may_be_added(self, job: Job, args: Arguments) -> bool:
         return False
 
+    def is_asked_for(self, job: Job) -> bool:
+        return any(job.fix.get(self.name, ()))
+
     def lacks(self, args: Arguments) -> str | None:
         """What the framework demands of a script that is to have it, and this one has not."""
         return None
+
+    def is_tried(self, job: Job, args: Arguments) -> bool:
+        """Whether some layout may have it, as far as its own limits say."""
+        return _is_allowed(self.name, self.limits(job, args))
 
     def kept(self, own: Layout, layout: Layout) -> tuple[str, ...]:
         return self.companions if layout.setting(self.name) else ()
@@ -90,13 +104,12 @@ class ScheduleSwitch(Feature):
         return mindspeed.not_where(self, what, *where)
 
     def values(self, job: Job) -> Sequence[int]:
-        bounds = {limit.most for limit in job.limits if limit.quantity == self.name and not limit.where}
-        return (0, 1) if 1 in bounds and 0 not in bounds else (0,)
+        return (0, 1) if _is_allowed(self.name, job.limits) else (0,)
 
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         if job.framework not in self.spelling:
             return
-        is_own, is_asked = self.read(args, Layout()), any(job.fix.get(self.name, ()))
+        is_own, is_asked = self.read(args, Layout()), self.is_asked_for(job)
         if not (is_own or is_asked or (self.may_be_added(job, args) and not job.workload.model.vision)):
             return
         # This is how `values`, which sees no script, hears of it.

@@ -5,6 +5,7 @@ to a later `W`.
 """
 
 import ast
+import builtins
 import contextlib
 import functools
 from collections import deque
@@ -23,13 +24,22 @@ def words(order):
     )[1:]
 
 
-def _loaded(path, **stand_ins):
-    """A file's functions, with a mock for all that it imports, so that no NPU is needed."""
+def loaded(path, **stand_ins):
+    """A file's functions, with a mock for all that it imports, so that no NPU is needed.
+
+    Its classes lose their bases, which would be mocks too.
+    """
     tree = ast.parse(Path(path).read_text())
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     names = {(each.asname or each.name): MagicMock() for node in imports for each in node.names}
     names |= {"contextlib": contextlib, "partial": functools.partial, "wraps": functools.wraps}
+    names["nullcontext"] = contextlib.nullcontext
     tree.body = [node for node in tree.body if node not in imports]
+    # Functions import too.
+    names["__builtins__"] = vars(builtins) | {"__import__": lambda *_: MagicMock()}
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            node.bases = []
     exec(compile(tree, str(path), "exec"), names)
     names.update(stand_ins)
     return names
@@ -111,7 +121,7 @@ def _config(pp):
 def of_dualpipev(mindspeed, pp, micro_batches, stage, pairs, detached):
     recorder = _Recorder(2, pairs)
     args = SimpleNamespace(moe_fb_overlap=pairs, dualpipev_dw_detach=detached, overlap_grad_reduce=False)
-    names = _loaded(
+    names = loaded(
         mindspeed / _DUALPIPEV,
         parallel_state=_ranks(pp, stage),
         get_args=lambda: args,
@@ -132,7 +142,7 @@ def of_fb_overlap(mindspeed, pp, vpp, micro_batches, stage):
             (MagicMock(), {}) if overlap_p2p_comm else MagicMock()
         )
     sends.send_forward_backward_recv_forward_backward.return_value = MagicMock(), MagicMock()
-    names = _loaded(
+    names = loaded(
         mindspeed / _FB / ("vpp_schedules.py" if pp > 1 else "no_pipelining_schedules.py"),
         parallel_state=_ranks(pp, stage, vpp),
         p2p_communication=sends,

@@ -142,8 +142,6 @@ def _of_experts(t: Training) -> Iterator[Check]:
         if t.version.framework == "megatron":
             yield from needs("the alltoall_seq dispatcher", c.NO_FUSED_PERMUTE)
     overlapped = condition("the all-to-all overlap", "a2a_overlap", least=1)
-    if t.version.framework == "megatron" and not t.args.has("overlap-moe-expert-parallel-comm"):
-        yield from needs("a layout", condition("a2a_overlap off", "a2a_overlap", most=0), releases=before(14))
     if t.workload.model.mtp_layers:
         subject = "--overlap-moe-expert-parallel-comm with multi-token prediction"
         yield from needs(subject, c.PIPELINE.replace(where=(overlapped,)), releases=range(16, 18))

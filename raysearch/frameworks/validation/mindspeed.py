@@ -40,9 +40,11 @@ def _pipeline_of(layout: Layout) -> dict[str, int]:
     return {name: layout.setting(name) or 0 for name in ("pp", "vpp", "last_stage_layers")}
 
 
-def _of_switch(t: Training, flag: str, *conditions: Limit) -> Iterator[Check]:
+def _of_switch(t: Training, flag: str, *conditions: Limit, refuses: bool = True) -> Iterator[Check]:
     """They bind the layouts that have it on. A proxy run's flags lose it where they fail."""
-    yield from of_table(t.args, {" ".join((flag, *_BESIDE_OVERLAP)): conditions}, optional=True)
+    yield from of_table(
+        t.args, {" ".join((flag, *_BESIDE_OVERLAP)): conditions}, optional=True, refuses=refuses
+    )
     is_on = condition(flag, flag.replace("-", "_"), least=1)
     yield from needs(f"--{flag}", *(x.replace(where=(*x.where, is_on)) for x in conditions), refuses=False)
 
@@ -65,6 +67,9 @@ def _of_expert_overlap(t: Training) -> Iterator[Check]:
     yield from _of_switch(t, "moe-fb-overlap", *forward_backward)
     tp_is_free = not is_sequential or args.has("moe-tp-extend-ep")
     yield from _of_switch(t, "moe-alltoall-overlap-comm", c.EP, *(() if tp_is_free else (c.NO_TP,)))
+    # With nothing to gather, its layer fails in the first step.
+    gathers = condition("etp x ep above 1", "expert_tp_ep", least=2)
+    yield from _of_switch(t, "moe-allgather-overlap-comm", gathers, refuses=False)
     yield from of_table(args, {"moe-alltoall-mc2": (c.NO_TP if is_sequential else c.NO_ETP,)}, optional=True)
     yield from of_table(args, {"moe-alltoall-mc2": (c.EP,)}, optional=True, refuses=False)
 

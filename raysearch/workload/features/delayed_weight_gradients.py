@@ -1,23 +1,37 @@
 """Weight gradients that wait, so that they fill time in which a stage would be idle."""
 
-from raysearch.job import Job, Layout
+from raysearch.job import Job
 from raysearch.job.arguments import Arguments
 from raysearch.job.dimension import Rule
-from raysearch.workload.feature import Feature
+from raysearch.workload.features.a2a_overlap import A2aOverlap
 from raysearch.workload.schedule_switch import OTHER_EXPERTS, ScheduleSwitch, first_matching
+from raysearch.workload.script_saver import uses_cuda_graphs
+
+_NOT_DELAYED = r"spec .*|use-(custom|megatron)-fsdp|use-torch-fsdp2|fine-grained-activation-offloading"
 
 
-class DelayWgradCompute(Feature):
+class DelayWgradCompute(ScheduleSwitch):
     """Beside the all-to-all overlap, a layer's weight gradients wait, and hide traffic of their own.
 
-    `cost.pairing` counts that. It needs a recent Transformer Engine, so the search never adds it.
+    `cost.pairing` counts that. `frameworks.overlap_limits` has what it needs of Transformer Engine.
     """
 
     name = "delay_wgrad_compute"
     spelling = {"megatron": "delay-wgrad-compute"}
+    follows = ("a2a_overlap", *A2aOverlap.follows)
+    refused_beside = r"moe-use-legacy-grouped-gemm|transformer-impl (?!transformer_engine$).*"
+    rules = (
+        Rule(
+            lambda w, x: x.column("delay_wgrad_compute") > x.column("a2a_overlap"),
+            lambda w, x: "delay_wgrad_compute needs a2a_overlap",
+            harmless=True,
+        ),
+    )
 
-    def suits(self, layout: Layout) -> bool:
-        return bool(layout.setting("a2a_overlap"))
+    def may_be_added(self, job: Job, args: Arguments) -> bool:
+        """Graphs need yet newer libraries for it, and a layer of the user's own may never compute them."""
+        is_usual = not (uses_cuda_graphs(args) or first_matching(args, _NOT_DELAYED))
+        return is_usual and A2aOverlap().is_tried(job, args)
 
 
 class DualpipevDwDetach(ScheduleSwitch):

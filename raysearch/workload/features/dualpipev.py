@@ -21,6 +21,23 @@ def uses_dualpipev(args: Arguments) -> bool:
     return args.get(_FLAG) == "dualpipev"
 
 
+def passes_megatrons_split(args: Arguments) -> bool:
+    """Megatron validates the split that it would make itself, before MindSpeed makes another."""
+    if args.has("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers"):
+        return True
+    ends = sum(args.has(f"account-for-{part}-in-pipeline-split") for part in ("embedding", "loss"))
+    return (args.number("num-layers", default=0) + ends) % args.size("pipeline-model-parallel-size") == 0
+
+
+def unbuilt_layers(args: Arguments) -> range:
+    """MindSpeed deals equal chunks from both ends of the model, and silently leaves out what remains."""
+    if not uses_dualpipev(args) or not passes_megatrons_split(args):
+        return range(0)
+    count, pp = args.number("num-layers", default=0), args.size("pipeline-model-parallel-size")
+    each_way = count // (2 * pp) * pp
+    return range(each_way, count - each_way) if each_way and pp > 1 else range(0)
+
+
 def _on(x: Layouts) -> Mask:
     return x.column("dualpipev") > 0
 
@@ -55,6 +72,16 @@ class Dualpipev(ScheduleSwitch):
 
     def read(self, args: Arguments, layout: Layout) -> bool:
         return uses_dualpipev(args)
+
+    def note(self, args: Arguments) -> str | None:
+        if not (unbuilt := unbuilt_layers(args)):
+            return None
+        count = args.number("num-layers", default=0)
+        return (
+            f"dualpipev builds only {count - len(unbuilt)} of the script's {count} layers, since its "
+            "chunks are equal whatever the other flags say. Every layout here trains those. To train them "
+            "all, pad --num-layers to a multiple of 2 x pp with --noop-layers"
+        )
 
     def write(self, framework: Framework, workload: Workload, layout: Layout, given: Arguments) -> Flags:
         return {_FLAG: layout.setting(self.name) and "dualpipev"} if framework in self.spelling else {}

@@ -11,6 +11,7 @@ from raysearch.job.stages import chunk_sizes, splits
 from raysearch.workload.builder import Builder
 from raysearch.workload.mindspeed import at_least
 from raysearch.workload.schedule_switch import (
+    LOSS_OF_THE_LAYER,
     OTHER_EXPERTS,
     ScheduleSwitch,
     first_matching,
@@ -27,6 +28,7 @@ _NOT_IN_ITS_PASSES = (
     r"|optimize-(vpp-)?send-recv-comm|no-overlap-p2p-communication|microbatch-group-size-.*|use-ascend-.*"
     r"|defer-embedding-wgrad-compute|distribute-saved-activations|rampup-batch-size .*|use-global-aux-loss"
     r"|scale-depth .*|interleave-sliding-window .*|transformer-impl transformer_engine|optimizer (?!adam$).*"
+    rf"|{LOSS_OF_THE_LAYER}"
 )
 
 
@@ -45,7 +47,7 @@ class MoeFbOverlap(ScheduleSwitch):
     excludes = ("swap_attention", "recompute_in_advance", "moe_zero_memory_num_layers")
     needed_by = (
         r"moe-unperm2-mem-optim-swap|mla-swap-core-attn-out|balanced-moe-experts|moe-layer-recompute"
-        r"|recompute-modules (?!core_attn$).*|moe-zero-memory level1"
+        rf"|recompute-modules (?!core_attn$).*|moe-zero-memory level1|{LOSS_OF_THE_LAYER}"
     )
     rules = (
         needs_expert_parallelism(name),
