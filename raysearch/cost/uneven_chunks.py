@@ -16,8 +16,8 @@ def with_uneven_chunks(c: Costs, depth: Floats, saved_bytes: Floats, input_bytes
     """`depth` is for how many micro-batches a stage holds its layers' activations, shape (columns, layouts).
 
     It is worked out anew for dualpipev, for layouts that list their chunks, and for interleaved ones of a
-    model that mixes kinds of layer. A layer saves `saved_bytes`,
-    shape (kinds, layouts), or `input_bytes` if it is recomputed.
+    model that mixes kinds of layer. A layer saves `saved_bytes`, shape (kinds, layouts), or `input_bytes` if
+    it is recomputed.
     """
     x = c.layouts
     is_listed = (x.lists_stages & (x.vpp > 1)) | x.recomputed_layers.any(1) | (x.column("dualpipev") > 0)
@@ -25,7 +25,8 @@ def with_uneven_chunks(c: Costs, depth: Floats, saved_bytes: Floats, input_bytes
     if c.workload.model.vision or not len(listed):
         return depth
     depth, input_bytes = depth.copy(), np.broadcast_to(input_bytes, len(x))
-    own = x.take(listed).with_(micro_batches=c.micro_batches[listed])
+    few = np.minimum(c.micro_batches, _GROUPS * x.pp + c.micro_batches % x.pp)
+    own = x.take(listed).with_(micro_batches=few[listed])
     for group in own.groups(*PIPELINE, "micro_batches"):
         rows = listed[group]
         by_stage = _depths(c, own.take(group), saved_bytes[:, rows], input_bytes[rows])
@@ -52,8 +53,7 @@ def _depths(c: Costs, x: Layouts, saved_bytes: Floats, input_bytes: Floats) -> F
     # A chunk that is recomputed whole remakes a layer beside all that the stage's other chunks hold.
     remade = (whole == 0) * (whole > 0).any(0) * (np.sign(layers) * saved).max(0)
 
-    few = min(micro_batches, _GROUPS * pp + micro_batches % pp)
-    in_flight, next_chunk = schedule.in_flight_by_chunk(pp, vpp, few)
+    in_flight, next_chunk = schedule.in_flight_by_chunk(pp, vpp, micro_batches)
     held = in_flight @ (chunk_bytes + no_ops * input_bytes).swapaxes(0, 1)
     held += remade[next_chunk, np.arange(pp)[:, None]]
     return np.asarray(held.max(1) / np.maximum(chunk_bytes.sum(0), 1))

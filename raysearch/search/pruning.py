@@ -3,11 +3,13 @@
 A row here is a parallel config with one micro-batch size. Its layers get the least time and the least memory
 that any choice of the remaining details and of savers gives them. Each stage then has room for only so many
 layers, within its memory and within a step time. If the model does not fit into that room, no layout of the
-row does.
+row does. Room is counted in the commonest kind of layer, so a hybrid's splits are also held to what all their
+layers need.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from raysearch.cost.critical_path import sharpness, sides, slower_of
 from raysearch.cost.estimator import MEMORY_SIGMAS, Estimator, coordinates
 from raysearch.cost.layer_costs import LayerCosts
 from raysearch.cost.pairing import least_paired_s, net_share
+from raysearch.cost.stages import Stages
 from raysearch.cost.timing import BACKWARD, FORWARD
 from raysearch.job.layouts import FULL, Floats, Ints, Layouts, Mask, Num, columns_read
 from raysearch.job.submodels import SubModel, submodels
@@ -49,12 +52,33 @@ class Rows:
         return replace(self, **{name: each[rows] for name, each in vars(self).items() if name != "pipeline"})
 
 
+class _Budget(NamedTuple):
+    """What each stage has left for one sub-model's layers. The arrays have shape (stages, rows)."""
+
+    bytes: Floats
+    seconds: Floats
+    """For one micro-batch."""
+    in_flight: Floats
+
+
+class _Needs(NamedTuple):
+    """The least for one layer, each of shape (kinds of layer, rows)."""
+
+    state_bytes: Floats
+    input_bytes: Floats
+    """What it saves if it is recomputed."""
+    saved_bytes: Floats
+    peak_bytes: Floats
+    seconds: Floats
+    recompute_s: Floats
+
+
 class Pruner:
     def __init__(self, estimator: Estimator, space: Space) -> None:
         self._estimator, self._space, self._workload = estimator, space, space.job.workload
         self._description = description = describe(self._workload)
         totals, configs = description.before[:, -1], space.parallel_configs
-        self.kinds = {
+        self._kinds = {
             sub: (
                 *description.of(sub, "entry"),
                 max(description.of(sub, "body"), key=lambda k: totals[k]),
@@ -84,46 +108,76 @@ class Pruner:
 
     def can_reach(self, rows: Rows, step_s: float) -> Mask:
         """Which rows may have a layout that fits and takes at most `step_s`."""
-        totals = self._description.before[:, -1]
-        rooms = zip(self.room(rows, step_s), self.kinds.values(), strict=True)
-        return np.asarray(np.all([(r.sum(0) >= totals[k]) & (r >= 0).all(0) for r, (_, k, _) in rooms], 0))
+        totals, needs = self._description.before[:, -1], self._needs(rows, step_s)
+        found = np.ones(len(rows.cell), bool)
+        for submodel, (_, kind, _) in self._kinds.items():
+            room = self._room(rows, step_s, needs, submodel)
+            found &= (room.sum(0) >= totals[kind]) & (room >= 0).all(0)
+        return found
 
-    def room(self, rows: Rows, step_s: float) -> Iterator[Floats]:
-        """For each sub-model, the most layers of its commonest kind on each stage: shape (stages, rows)."""
-        x, hardware = rows.pipeline, self._estimator.hardware
-        schedule, stages, vpp, own = schedule_of(x), int(x.stages[0]), int(x.vpp[0]), int(x.encoder_pp[0])
-        stage = np.arange(stages)[:, None]
-        state_weight, *others, workspace_weight = self._estimator.memory.multipliers_
-        usable = hardware.usable_bytes() * _ROUNDING / np.exp(MEMORY_SIGMAS * self._estimator.memory.noise_)
-        usable -= workspace_weight * hardware.workspace_mib * 2**20
-        in_flight = schedule.least_depth(stages, vpp, rows.micro_batches, stage)
-        if step_s < np.inf:
-            pipeline_s = step_s * _ROUNDING / rows.correction
-            stage_s = schedule.most_stage_s(
-                pipeline_s, self._seconds[-1][rows.cell], stages, rows.micro_batches, stage
+    def admits(self, rows: Rows, step_s: float, stages: Stages) -> Mask:
+        """The same for each of the splits that `stages` describes, shape (splits, rows)."""
+        counts, needs = stages.contents.layers, self._needs(rows, step_s)
+        found = np.ones((stages.index.shape[1], len(rows.cell)), bool)
+        for submodel, (_, kind, _) in self._kinds.items():
+            room = self._room(rows, step_s, needs, submodel)
+            found &= (room[stages.index] >= counts[kind, ..., None]).all(0)
+        if self._workload.model.layers_for_every_kind > 1:
+            language, (split, row) = next(iter(self._kinds)), np.nonzero(found)
+            body, budget = self._description.of(language, "body"), self._budget(rows, step_s, needs, language)
+            found[split, row] = _holds(
+                _Budget._make(each[stages.index[:, split], row] for each in budget),
+                _Needs._make(each[body][:, row] for each in needs),
+                counts[body][..., split],
             )
-        for n, submodel in enumerate(self.kinds):
-            mine = (stage < own if submodel.vision else stage >= own) | (own == 0)
-            *parameters, activations = self._memory[n].take(rows.cell, -1)
-            per_parameter = state_weight * self._state[n].take(rows.config, -1)
-            entry_state, state, head_state = np.einsum("pkn,pn->kn", parameters, per_parameter)
-            layer_input, saved, head_peak = min(others) * activations
-            # In a pipeline that sub-models share, only its two outer ends have a place that is certain.
-            has_entry = (stage == 0) & (stages > 1) & (n == len(self.kinds) - 1)
-            has_head = (stage == schedule.stage_of(stages * vpp - 1, stages)) & (n == 0)
-            free = usable - has_entry * entry_state - has_head * (head_state + head_peak)
-            layers = free / (state + in_flight * layer_input)
-            if step_s < np.inf:
-                layer_s, recompute_s, head_s = self._seconds[3 * n : 3 * n + 3].take(rows.cell, -1)
-                free_s, spared = stage_s - has_head * head_s, in_flight * (saved - layer_input)
-                # With just as many layers recomputed as make them fit, time and memory run out together.
-                both = (free * recompute_s + free_s * spared) / (
-                    recompute_s * (state + in_flight * saved) + layer_s * spared
-                )
-                layers = np.minimum(layers, np.minimum(free_s / layer_s, both))
-                # The stages together must have time for the whole model, whatever kinds of layer it has.
-                layers *= (stage_s + 0 * stage).sum(0) >= self._seconds[-1][rows.cell]
-            yield np.floor(layers) * mine
+        return found
+
+    def _needs(self, rows: Rows, step_s: float) -> _Needs:
+        state_weight, *others, _ = self._estimator.memory.multipliers_
+        parameters, activations = np.split(self._memory.take(rows.cell, -1), [4])
+        state = state_weight * np.einsum("pkn,kpn->kn", parameters, self._state.take(rows.config, -1))
+        # The search for rows that fit comes before any are timed.
+        seconds = self._seconds[:-1].take(rows.cell, -1) if step_s < np.inf else np.zeros((2, *state.shape))
+        return _Needs(state, *min(others) * activations, *seconds.reshape(2, *state.shape))
+
+    def _budget(self, rows: Rows, step_s: float, needs: _Needs, submodel: SubModel) -> _Budget:
+        x, hardware, memory = rows.pipeline, self._estimator.hardware, self._estimator.memory
+        schedule, stages, vpp = schedule_of(x), int(x.stages[0]), int(x.vpp[0])
+        stage, (entry, _, head) = np.arange(stages)[:, None], self._kinds[submodel]
+        usable = hardware.usable_bytes() * _ROUNDING / np.exp(MEMORY_SIGMAS * memory.noise_)
+        usable -= memory.multipliers_[-1] * hardware.workspace_mib * 2**20
+        # In a pipeline that sub-models share, only its two outer ends have a place that is certain.
+        has_entry = (stage == 0) & (stages > 1) & (entry == 0)
+        has_head = (stage == schedule.stage_of(stages * vpp - 1, stages)) & (not submodel.vision)
+        free = usable - has_entry * needs.state_bytes[entry]
+        free -= has_head * (needs.state_bytes[head] + needs.peak_bytes[head])
+        free_s: Num = np.inf
+        if step_s < np.inf:
+            pipeline_s, model_s = step_s * _ROUNDING / rows.correction, self._seconds[-1][rows.cell]
+            stage_s = schedule.most_stage_s(pipeline_s, model_s, stages, rows.micro_batches, stage)
+            # The stages together must have time for the whole model, whatever kinds of layer it has.
+            has_time = (stage_s + 0 * stage).sum(0) >= model_s
+            free_s = (stage_s - has_head * needs.seconds[head]) * has_time
+        in_flight = schedule.least_depth(stages, vpp, rows.micro_batches, stage)
+        return _Budget(*np.broadcast_arrays(free, free_s, in_flight))
+
+    def _room(self, rows: Rows, step_s: float, needs: _Needs, submodel: SubModel) -> Floats:
+        """The most layers of the sub-model's commonest kind on each stage: shape (stages, rows)."""
+        free, free_s, in_flight = self._budget(rows, step_s, needs, submodel)
+        state, layer_input, saved, _, layer_s, recompute_s = (
+            each[self._kinds[submodel][1]] for each in needs
+        )
+        layers = free / (state + in_flight * layer_input)
+        if step_s < np.inf:
+            spared = in_flight * (saved - layer_input)
+            # With just as many layers recomputed as make them fit, time and memory run out together.
+            both = (free * recompute_s + free_s * spared) / (
+                recompute_s * (state + in_flight * saved) + layer_s * spared
+            )
+            layers = np.minimum(layers, np.minimum(free_s / layer_s, both))
+        stage, own = np.arange(len(free))[:, None], int(rows.pipeline.encoder_pp[0])
+        mine = (stage < own if submodel.vision else stage >= own) | (own == 0)
+        return np.asarray(np.floor(layers) * mine)
 
     def _all_rows(self) -> Iterator[Rows]:
         configs = self._space.parallel_configs
@@ -162,21 +216,22 @@ class Pruner:
         return np.asarray(np.concatenate(tables, -1).take(used.cumsum() - 1, -1))
 
     def _layer_memory(self, costs: LayerCosts) -> Floats:
-        """Shape (sub-models, 5, 3, cells): parameters as `_state_bytes` sorts them, and activations.
+        """Shape (7, kinds of layer, cells): parameters as `_state_bytes` sorts them, and activations.
 
-        Parameters are the entry's, a layer's and the head's. The activations' bytes are the least that a
-        layer saves, what it saves if it is not recomputed, and the head's peak.
+        The activations' bytes are the least that a layer saves, what it saves if it is not recomputed, and
+        its peak.
         """
-        sizes, found = costs.footprints, []
-        for submodel, (entry, layer, head) in self.kinds.items():
-            b = Builder(submodel.workload, submodel.layouts(costs.layouts))
-            saved = sizes.saved_bytes[layer]
-            least = np.minimum(b.hidden * b.element_bytes, saved) if self._may_recompute(submodel) else saved
-            frozen = np.array([sizes.frozen_parameters, sizes.frozen_expert_parameters])
-            trained = np.array([sizes.parameters, sizes.expert_parameters]) - frozen
-            parameters = np.concatenate([trained, frozen])[:, [entry, layer, head]]
-            found.append([*parameters, [least, saved, sizes.peak_bytes[head]]])
-        return np.array(found)
+        sizes = costs.footprints
+        least = sizes.saved_bytes.copy()
+        for submodel in filter(self._may_recompute, self._kinds):
+            b, body = (
+                Builder(submodel.workload, submodel.layouts(costs.layouts)),
+                self._description.of(submodel, "body"),
+            )
+            least[body] = np.minimum(b.hidden * b.element_bytes, least[body])
+        frozen = np.array([sizes.frozen_parameters, sizes.frozen_expert_parameters])
+        trained = np.array([sizes.parameters, sizes.expert_parameters]) - frozen
+        return np.array([*trained, *frozen, least, sizes.saved_bytes, sizes.peak_bytes])
 
     def _may_recompute(self, submodel: SubModel) -> bool:
         return (
@@ -186,18 +241,19 @@ class Pruner:
         )
 
     def _state_bytes(self, x: Layouts) -> Floats:
-        """Of one parameter, shape (sub-models, 4, layouts): dense and an expert's, trained and frozen."""
-        found = []
-        for own in (submodel.layouts(x) for submodel in self.kinds):
+        """Of one parameter, shape (kinds of layer, 4, layouts): dense and an expert's, trained and frozen."""
+        found = {}
+        for submodel in self._kinds:
+            own = submodel.layouts(x)
             copies = (own.dp * own.cp, np.maximum(own.expert_dp, 1))
             blocks = (
                 parameter_state(self._workload, x, n, trained) for trained in (True, False) for n in copies
             )
-            found.append([block.bytes("persistent") + np.zeros(len(x)) for block in blocks])
-        return np.array(found)
+            found[submodel] = [block.bytes("persistent") + np.zeros(len(x)) for block in blocks]
+        return np.array([found[kind.submodel] for kind in self._description.kinds])
 
     def _layer_seconds(self, costs: LayerCosts) -> Floats:
-        """For each sub-model a layer's time, its recompute's and the head's, and last the whole model's."""
+        """Each kind of layer's time, then each one's recompute's, and last the whole model's."""
         hardware, totals = self._estimator.hardware, self._description.before[:, -1]
         weights = self._estimator.step_time.multipliers_
         seconds = costs.weighted_seconds(sides(weights))
@@ -208,12 +264,7 @@ class Pruner:
         # The smooth maximum of the device's and the host's time lies above each of its tangents.
         tangent = (model_s / slower_of(model_s[0], model_s[1], hardware)) ** (sharpness(hardware) - 1)
         pass_s = np.einsum("kpsn,sn->kpn", seconds, tangent)
-        found = [
-            each
-            for _, k, head in self.kinds.values()
-            for each in (pass_s[k].sum(0), pass_s[k, FORWARD], pass_s[head].sum(0))
-        ]
-        return np.array([*found, (model_s * tangent).sum(0)])
+        return np.array([*pass_s.sum(1), *pass_s[:, FORWARD], (model_s * tangent).sum(0)])
 
     def _corrected(self, rows: Rows) -> Rows:
         predictor = self._estimator.step_time
@@ -223,3 +274,15 @@ class Pruner:
         x = x.with_(micro_batch_size=self._sizes[rows.cell % len(self._sizes)])
         smooth = self._least(x, lambda x: predictor.correction(coordinates(self._workload, x).T))
         return replace(rows, correction=smooth * self._estimator.own_runs(self._workload).time_factors(x))
+
+
+def _holds(budget: _Budget, needs: _Needs, counts: Floats) -> Mask:
+    """Whether every stage may hold its layers. `counts` has shape (kinds of layer, stages, rows)."""
+    state, inputs, saved, _, seconds, _ = np.einsum("fkn,kcn->fcn", needs, counts)
+    # What does not fit is recomputed, at best in the layers that spare the most for their time.
+    lacking = np.maximum(saved - (budget.bytes - state) / np.maximum(budget.in_flight, 1e-9), 0)
+    s_per_byte = (needs.recompute_s / np.maximum(needs.saved_bytes - needs.input_bytes, 1)).min(0)
+    fits = (state + budget.in_flight * inputs <= budget.bytes) & (
+        seconds + lacking * s_per_byte <= budget.seconds
+    )
+    return np.asarray((fits | ~counts.any(0)).all(0))

@@ -129,17 +129,12 @@ def _newly_within(pruner: Pruner, space: Space, rows: Rows, last_s: float, ceili
     if not len(options):
         return []
     stages = Stages(describe(space.job.workload), options)
-    needed = [stages.contents.layers[kind, ..., None] for _, kind, _ in pruner.kinds.values()]
-
-    def within(own: Ints, step_s: float) -> Mask:
-        rooms = zip(pruner.room(rows.take(own), step_s), needed, strict=True)
-        return np.asarray(np.all([(room[stages.index] >= count).all(0) for room, count in rooms], 0))
-
     found = []
     for own in np.array_split(
         np.arange(len(had_chance)), 1 + had_chance.size * stages.index.size // _COMPARED_AT_ONCE
     ):
-        split, row = np.nonzero(within(own, ceiling_s) & ~(within(own, last_s) & had_chance[own]))
+        now, before = (pruner.admits(rows.take(own), step_s, stages) for step_s in (ceiling_s, last_s))
+        split, row = np.nonzero(now & ~(before & had_chance[own]))
         owner, x = layouts(own[row])
         found.append(
             x.with_(**{name: c[split[owner]] for name, c in options.columns.items() if name in SPLIT})
