@@ -178,6 +178,8 @@ def model_fields(args: Arguments) -> dict[str, Any]:
     usual_ffn = 8 * hidden // 3 // 64 * 64 if args.has("swiglu") else 4 * hidden
     ffn = args.number("ffn-hidden-size", default=usual_ffn)
     mlps, leading = mlp_fields(kinds)
+    has_output_bias = args.has("add-output-layer-bias")
+    output_bias = args.number("vocab-size", "padded-vocab-size", default=0) if has_output_bias else 0
     rms = args.text("normalization").lower() == "rmsnorm" or args.has("use-rms-norm")
     return {
         "num_layers": len(kinds),
@@ -193,6 +195,7 @@ def model_fields(args: Arguments) -> dict[str, Any]:
         "post_norms": args.has("post-norm"),
         "capped_scores": bool(switched_on(args, "attn-logit-softcapping")),
         "capped_logits": bool(switched_on(args, "output-logit-softcapping")),
+        "minor_parameters": output_bias,
         "mtp_layers": mtp_depth(args),
         "mtp_repeated": args.has("mtp-use-repeated-layer"),
         **_attention(args),

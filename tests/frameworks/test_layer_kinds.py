@@ -1,7 +1,11 @@
 """Kinds of layer are read from flags, logs and feature words, and what has no description is named."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 
+from raysearch import api
 from raysearch.errors import InputError
 from raysearch.frameworks.added_flags import AddedFlags
 from raysearch.frameworks.architectures import refuse_unreadable, why_black_box
@@ -10,6 +14,7 @@ from raysearch.frameworks.hybrid import read_pattern
 from raysearch.frameworks.log_arguments import flags_in
 from raysearch.frameworks.not_modelled import ignored_in_script
 from raysearch.frameworks.shape import model_fields
+from raysearch.inputs.model_config import read_model
 from raysearch.job import Layout, Model, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.workload.description import parameter_count
@@ -28,6 +33,8 @@ from tests.frameworks.layer_scripts import (
     TINY,
     request_of,
 )
+
+CASES = Path(__file__).parents[1] / "cases"
 
 
 def args_of(flags):
@@ -64,6 +71,20 @@ def test_both_frameworks_flags_give_one_model(family):
     megatron, mindspeed = (request_of(REAL[f"{family} on {name}"]) for name in ("Megatron", "MindSpeed-LLM"))
     assert megatron.model == mindspeed.model
     assert (megatron.framework, mindspeed.framework) == (None, "mindspeed")
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ("gpt-oss", f"{REAL['gpt-oss-120b']} --num-layers 24 --num-experts 32"),
+        ("minimax-m2", REAL["minimax-m2"].replace("--moe-router-enable-expert-bias", "")),
+    ],
+    ids=["gpt-oss", "minimax-m2"],
+)
+def test_a_script_and_a_config_give_one_model(config, flags):
+    configured, scripted = read_model(str(CASES / f"family-{config}.json")).model, request_of(flags).model
+    # To a config, every gate is SwiGLU's.
+    assert scripted.gated and scripted.replace(activation=configured.activation) == configured
 
 
 def test_longcats_spec_implies_its_shortcut():
@@ -122,6 +143,26 @@ def test_ratios_give_megatrons_own_pattern(count, attention, mlp):
 
     args = args_of(f"--num-layers {count} --hybrid-attention-ratio {attention} --hybrid-mlp-ratio {mlp}")
     assert list(read_pattern(args).symbols) == allocate_layers(count, attention, mlp)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("every", [1, 2, 3, 7, [0, 1, 1, 0, 1, 1]], ids=str)
+def test_frequencies_give_megatrons_own_layers(every):
+    from megatron.core.models.gpt import experimental_attention_variant_module_specs as specs
+    from megatron.core.transformer.utils import is_layer_window_attention
+
+    text, shape = str(every).replace(" ", ""), f"--num-layers 6 {EXPERTS}"
+    config = SimpleNamespace(num_layers=6, linear_attention_freq=every, moe_layer_freq=every)
+    linear = letters(
+        f"{shape} --experimental-attention-variant gated_delta_net --linear-attention-freq {text}"
+    )
+    assert [int(letter == "d") for letter in linear] == specs.get_linear_attention_pattern(config)
+    mlps = letters(f"{shape} --moe-layer-freq {text}", "mlp")
+    assert [int(letter == "e") for letter in mlps] == specs.get_moe_layer_pattern(config)
+    windows = letters(f"{shape} --window-size 127,0 --window-attn-skip-freq {text}")
+    assert [w == "w" for w in windows] == [
+        is_layer_window_attention((127, 0), every, n + 1) for n in range(6)
+    ]
 
 
 def test_mambas_width_has_each_frameworks_default():
@@ -273,3 +314,17 @@ def test_feature_words_give_the_model_of_their_flags(words):
 @pytest.mark.parametrize("word", ["enable-mhc", "experimental-attention-variant=kda", "n-hash-layers=3"])
 def test_a_word_for_what_has_no_description_is_not_known(word):
     assert flags_of_word(word, "megatron") is None
+
+
+@pytest.mark.parametrize(
+    ("word", "is_read"), [("moe-layer-freq=2", True), ("full-attention-interval=4", False)]
+)
+def test_a_row_whose_words_lack_a_size_is_kept_as_not_modelled(tmp_path, word, is_read):
+    table = tmp_path / "runs.csv"
+    table.write_text(
+        "device,num_devices,num_layers,hidden_size,num_attention_heads,ffn_hidden_size,vocab_size,num_experts,"
+        "moe_topk,seq_length,global_batch_size,micro_batch_size,features\n"
+        f"H100,8,6,1024,16,2048,32000,8,2,1024,64,1,{word}\n"
+    )
+    (row,) = api.predict(table, hardware="h100")
+    assert row["not_modelled"] == ([] if is_read else [word])

@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from raysearch import api
 from raysearch.errors import InputError
 from raysearch.frameworks.flags import framework_args
 from raysearch.frameworks.limits import limits
@@ -13,6 +14,7 @@ from raysearch.frameworks.rewrite import args_for
 from raysearch.frameworks.shape import model_fields
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.layouts import own_layout
+from raysearch.inputs.request import read_request
 from raysearch.job import Job, Layout, Model, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
@@ -21,7 +23,7 @@ from raysearch.job.stages import with_recomputed, with_sizes
 from raysearch.space.legal import Space
 from raysearch.space.limits import broken_limits
 from raysearch.space.rules import why_illegal
-from tests.frameworks.layer_scripts import COMMON, HYBRID_SPEC, LLM, PP, SMALL, TINY, request_of
+from tests.frameworks.layer_scripts import COMMON, EXPERTS, HYBRID_SPEC, LLM, PP, SMALL, TINY, request_of
 
 
 @cache
@@ -127,6 +129,30 @@ def test_no_op_layers_get_shared_indexers_marked_one_by_one():
     request, job = job_of("glm")
     args = Arguments(args_for(request.launch, job.framework, job.workload, staged(6, 4, 8, 4, pp=2)))
     assert args.text("index-topk-pattern") == "CCCSSSCC" "CSSSCCCC" "CSSSCSSS" "CSSSCCCC"  # fmt: skip
+
+
+@pytest.mark.parametrize(("no_ops", "starts"), [("7,62,63", True), ("8,62,63", False)])
+def test_fb_overlap_is_refused_only_for_the_no_op_layer_that_mindspeed_looks_at(no_ops, starts):
+    request = request_of(
+        f"{TINY} {LLM} {EXPERTS} --num-layers 64 --noop-layers {no_ops} {PP} 8 --expert-model-parallel-size 2"
+        " --num-layers-per-virtual-pipeline-stage 2 --moe-fb-overlap --moe-grouped-gemm"
+    )
+    job = job_to_plan(request, PRESETS["ascend-910b"], 16)
+    own, _ = own_layout(request, job)
+    assert bool(own) == starts
+    assert not own or args_for(request.launch, job.framework, job.workload, own) == list(request.launch.args)
+
+
+def test_best_sh_gets_the_bars_through_a_string_of_options(tmp_path):
+    script = tmp_path / "train.sh"
+    script.write_text(
+        f'PATTERN="M-M*-M-M*-M-"\noptions="{COMMON} {TINY} {HYBRID_SPEC} --hybrid-layer-pattern $PATTERN"\n'
+        "torchrun --nproc_per_node 2 pretrain_hybrid.py $options\n"
+    )
+    result = api.plan(script, hardware="a100", fix={"pp": 2, "vpp": 2}, work_dir=tmp_path / "out", top=1)
+    best, _ = read_request(str(tmp_path / "out" / "best.sh"), {})
+    assert Arguments(best.launch.args).text("hybrid-layer-pattern").count("|") == 3
+    assert best.model == result.job.workload.model
 
 
 def test_a_hybrid_model_without_a_script_gets_its_stages_as_bars():

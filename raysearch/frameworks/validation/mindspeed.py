@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from raysearch.frameworks.validation import check as c
 from raysearch.frameworks.validation.check import Check, Training, condition, needs, of_table
 from raysearch.job import Layout
+from raysearch.job.arguments import whole_numbers
 from raysearch.job.limit import Limit
 
 _CP = condition("cp above 1", "cp", least=2)
@@ -42,11 +43,18 @@ def _pipeline_of(layout: Layout) -> dict[str, int]:
 
 def _of_switch(t: Training, flag: str, *conditions: Limit, refuses: bool = True) -> Iterator[Check]:
     """They bind the layouts that have it on. A proxy run's flags lose it where they fail."""
-    yield from of_table(
-        t.args, {" ".join((flag, *_BESIDE_OVERLAP)): conditions}, optional=True, refuses=refuses
-    )
+    flags = " ".join((flag, *_BESIDE_OVERLAP))
+    yield from of_table(t.args, {flags: conditions}, optional=True, refuses=refuses)
     is_on = condition(flag, flag.replace("-", "_"), least=1)
     yield from needs(f"--{flag}", *(x.replace(where=(*x.where, is_on)) for x in conditions), refuses=False)
+
+
+def _passes_no_op_check(t: Training) -> bool:
+    """MindSpeed looks only at the first no-op layer in the order of a Python set, so scripts have others."""
+    if not (text := t.args.get("noop-layers")):
+        return False
+    looked_at = next(iter(set(whole_numbers(text, "noop-layers"))))
+    return looked_at >= t.count("num-layers") - t.count("num-layers-per-virtual-pipeline-stage")
 
 
 def _of_expert_overlap(t: Training) -> Iterator[Check]:
@@ -63,7 +71,8 @@ def _of_expert_overlap(t: Training) -> Iterator[Check]:
     for quantity in ("first_chunk_shortfall", "listed_recompute"):
         words = "its no-op layers in the last chunk"
         is_own = lists or (quantity == "listed_recompute" and bool(t.layout.recomputed_layers))
-        forward_backward.append(condition(words, quantity, most=0, where=interleaved, unless=own * is_own))
+        in_last = condition(words, quantity, most=0, where=interleaved, unless=own * is_own)
+        yield from _of_switch(t, "moe-fb-overlap", in_last, refuses=not _passes_no_op_check(t))
     yield from _of_switch(t, "moe-fb-overlap", *forward_backward)
     tp_is_free = not is_sequential or args.has("moe-tp-extend-ep")
     yield from _of_switch(t, "moe-alltoall-overlap-comm", c.EP, *(() if tp_is_free else (c.NO_TP,)))
