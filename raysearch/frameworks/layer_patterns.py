@@ -134,13 +134,15 @@ def _experts_spelt(args: Arguments, wanted: list[bool]) -> Iterator[Flags]:
     elif all(wanted):
         yield {_DENSE: None} | ({_EXPERTS: 1} if args.has(_EXPERTS) else {})
     yield {}
-    yield from ({_DENSE: first or -1, _EXPERTS: n} for n in range(1, len(wanted) + 1))
+    for n in range(1, len(wanted) + 1):
+        yield {_DENSE: first or -1, _EXPERTS: n}
 
 
 def _linear_spelt(args: Arguments, wanted: list[bool]) -> Iterator[Flags]:
     yield {}
     if args.number(INTERVAL):
-        yield from ({INTERVAL: n} for n in range(1, len(wanted) + 2))
+        for n in range(1, len(wanted) + 2):
+            yield {INTERVAL: n}
     else:
         yield {_LINEAR: _as_list(args, wanted)}
 
@@ -162,7 +164,8 @@ def _sharing_spelt(args: Arguments, wanted: list[bool]) -> Iterator[Flags]:
         yield _shared_marks(args, wanted)
     else:
         firsts = range(1, wanted.index(True) + 1) if any(wanted) else (1,)
-        yield from (dict(zip(_SHARING, p, strict=True)) for p in product(range(1, len(wanted) + 1), firsts))
+        for sharing in product(range(1, len(wanted) + 1), firsts):
+            yield dict(zip(_SHARING, sharing, strict=True))
 
 
 _SPELLINGS = (

@@ -231,8 +231,9 @@ def _words(name: str, value: str) -> list[str]:
         return []
     if value == "True":
         return [f"--{flag}"]
+    if _HYBRID_PATTERN.fullmatch(f"{name}={value}"):
+        return [f"--{flag}", value]
     is_plain = _PLAIN.fullmatch(value) and not _PATH.fullmatch(name) and "--" not in value
-    is_plain = is_plain or _HYBRID_PATTERN.fullmatch(f"{name}={value}")
     return [f"--{flag}", *(value.split() if is_plain else [HIDDEN])]
 
 

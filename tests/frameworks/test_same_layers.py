@@ -119,6 +119,19 @@ def test_a_layout_that_would_train_another_model_is_ruled_out(name, layout, reas
     assert any(reason in each for each in reasons) if reason else not reasons, reasons
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["interval", "gemma", "glm", "leading dense", "ratios"])
+def test_the_stages_that_the_search_balances_keep_the_layers(name):
+    request, job = job_of(name)
+    command = ["torchrun", "--nproc_per_node", "16", "pretrain_gpt.py", *request.launch.args]
+    result = api.plan(command, hardware="a100", fix={"pp": [2, 4], "tp": 1, "micro_batch_size": 1}, top=10)
+    assert result.candidates
+    for candidate in result.candidates:
+        args = Arguments(args_for(request.launch, job.framework, job.workload, candidate.layout))
+        assert job.workload.model.replace(**model_fields(args)) == job.workload.model
+        assert why_refused(args, job.workload, 16) is None
+
+
 def test_a_layout_that_no_flags_can_keep_the_kinds_under_is_not_written():
     request, job = job_of("interval")
     with pytest.raises(InputError, match="give each layer the kind"):
