@@ -103,7 +103,7 @@ def numbering_limits(job: Job, t: Training, launch: Launch | None) -> Iterator[L
     is_exact, period = is_unknown or bool(switched_on(t.args, _BY_NUMBER)), _period(t)
     if not is_exact and period == 1:
         return
-    own = _own_stages(t, "a layer's kind depends on its number, which")
+    own = _own_stages(t, "a layer's kind depends on its number, which") if launch else ()
     if own_shift and (is_exact or own_shift % period):
         yield from own
         return

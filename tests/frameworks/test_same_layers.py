@@ -168,6 +168,17 @@ def test_best_sh_gets_the_bars_through_a_string_of_options(tmp_path):
     assert best.model == result.job.workload.model
 
 
+@pytest.mark.parametrize("framework", ["megatron", "mindspeed"])
+@pytest.mark.parametrize("name", SMALL)
+def test_a_model_without_a_script_is_limited_too(name, framework):
+    job = job_of(name)[1].replace(framework=framework)
+    found, layers = limits(job, None), job.workload.model.num_layers
+    assert not broken_limits(found, job.workload, Layout(dp=16))
+    if name in ("interval", "gemma"):
+        shifted = staged(layers // 2 - 1, layers // 2 + 1)
+        assert bool(broken_limits(found, job.workload, shifted)) == (framework == "mindspeed")
+
+
 def test_a_hybrid_model_without_a_script_gets_its_stages_as_bars():
     _, job = job_of("bars")
     args = Arguments(framework_args("megatron", job.workload, staged(3, 9, 4, 6, pp=2)))
