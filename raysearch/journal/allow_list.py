@@ -48,8 +48,10 @@ _LONGEST_WORD, _LONGEST_NUMBER = 12, 20
 _ADDRESS = re.compile(r"(?<=://)([^\s'\"]{1,500}@)?([^\s'\"?#]*)([?#][^\s'\"]+)?")
 # The Hugging Face cache names a folder after a commit.
 _LONG_TOKEN = re.compile(rf"(?<![A-Za-z\d_+-])(?<!/snapshots/)[A-Za-z\d_+-]{{{_LONGEST_WORD + 1},}}")
-# A layout in a folder's name, and Megatron's strings with a letter for each layer.
-_LAYOUT = re.compile(r"(?i:[tpcde]p|vpp?|[mg]?bs|seq)\d+|^[EtmLM]+$")
+# A layout in a folder's name.
+_LAYOUT = re.compile(r"(?i:[tpcde]p|vpp?|[mg]?bs|seq)\d+")
+# Megatron's layout strings and hybrid patterns, and the marks of layers that share an indexer.
+_A_LETTER_FOR_EACH_LAYER = re.compile(r"[EtmL]+|[MGDE]+|[CFS]+")
 _UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
 _HEXADECIMAL = re.compile(r"(?=\d*[a-f])[\da-f]{16,}", re.IGNORECASE)
 _SYLLABLES = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
@@ -129,6 +131,7 @@ def _judged(match: re.Match[str]) -> str:
 def _reads_as_words(token: str) -> bool:
     """As `ColumnParallelLinear` and `qwen3_30b_a3b` do, and a random key does not."""
     runs = re.findall(rf"[A-Za-z\d]{{{_LONGEST_WORD + 1},}}", token)
+    runs = [run for run in runs if not _A_LETTER_FOR_EACH_LAYER.fullmatch(run)]
     is_a_key = _UUID.search(token) or any(map(_HEXADECIMAL.fullmatch, runs))
     return not is_a_key and all(_is_speakable(_LAYOUT.sub("", run)) for run in runs)
 

@@ -11,6 +11,7 @@ from raysearch.frameworks.flags import framework_args
 from raysearch.frameworks.limits import limits
 from raysearch.frameworks.own_layout import as_searched, why_refused
 from raysearch.frameworks.rewrite import args_for
+from raysearch.frameworks.secrets import shown_arguments
 from raysearch.frameworks.shape import model_fields
 from raysearch.inputs.jobs import job_to_plan
 from raysearch.inputs.layouts import own_layout
@@ -177,6 +178,19 @@ def test_a_model_without_a_script_is_limited_too(name, framework):
     if name in ("interval", "gemma"):
         shifted = staged(layers // 2 - 1, layers // 2 + 1)
         assert bool(broken_limits(found, job.workload, shifted)) == (framework == "mindspeed")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "is_shown"),
+    [
+        ("--index-topk-pattern", "CCCSSSCC" * 10, True),
+        ("--hybrid-layer-pattern", "DE" * 12 + "|" + "MEGE" * 6 + "/DE", True),
+        ("--index-topk-pattern", "CCFSq81KzpW0xvT7hh3B", False),
+    ],
+    ids=["marks", "symbols", "a key"],
+)
+def test_a_letter_for_each_layer_is_no_secret(flag, value, is_shown):
+    assert (shown_arguments([flag, value]) == (flag, value)) == is_shown
 
 
 def test_a_hybrid_model_without_a_script_gets_its_stages_as_bars():
