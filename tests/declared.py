@@ -9,7 +9,7 @@ from raysearch.job.layouts import Layouts
 from raysearch.space.dimensions import CHOSEN_TO_FIT, DIMENSIONS, KEPT_FEATURES
 from raysearch.workload.description import describe
 from raysearch.workload.optimizer import parameter_state, step_end
-from tests.models import DEEPSEEK, QWEN_VL, TINY, workload
+from tests.models import DEEPSEEK, HYBRIDS, QWEN_VL, TINY, workload
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -31,7 +31,7 @@ def _row(each):
 
 
 def _module_rows():
-    models, x = [*TINY.values(), DEEPSEEK.replace(mtp_layers=1), QWEN_VL], Layouts(1)
+    models, x = [*TINY.values(), *HYBRIDS.values(), DEEPSEEK.replace(mtp_layers=1), QWEN_VL], Layouts(1)
     blocks = [block for model in models for _, block in describe(workload(model)).whole_model()]
     blocks += [parameter_state(workload(), x, 1), step_end(workload(), x, 1, 0, 0)]
     names = {}

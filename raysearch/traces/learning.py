@@ -115,6 +115,8 @@ def stage(rank: Rank, workload: Workload, hardware: Hardware) -> tuple[TrainingP
             attention[use.work] += use.calls
     if any(map(_is_narrow, rank.operators)) != workload.is_narrow:
         return f"its products are not in the job's {workload.precision}"
+    if any(kind.mixer != "attention" for kind in model.layer_kinds):
+        return "its layers cannot be counted by their attention kernels"
     if "pp" not in degrees or rank.about.stage is None:
         return "the profile does not give its layout"
     if len({work.shape for work in attention}) != 1 or len(attention) != 2 or degrees.get("cp", 1) > 1:

@@ -15,7 +15,8 @@ def token_traffic(dispatch: Module, kind: str) -> list[Collective]:
 
 def first_product_flops(b: Builder) -> Num:
     (first,) = b.block.named("experts' fc1")
-    return 2.0 * first.inputs[0].elements / b.model.hidden_size * first.parameters[0].elements
+    width = (b.model.experts and b.model.experts.latent_size) or b.model.hidden_size
+    return 2.0 * first.inputs[0].elements / width * first.parameters[0].elements
 
 
 def shared_flops(b: Builder) -> Num:

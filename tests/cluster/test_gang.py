@@ -18,7 +18,7 @@ from raysearch.errors import ClusterError
 from raysearch.job import Layout
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import CollectiveProbe, OperatorProbe, TrainingProbe, TrainingReport
-from tests.models import LLAMA, LLAVA, QWEN_VL, TINY, workload
+from tests.models import HYBRIDS, LLAMA, LLAVA, QWEN_VL, TINY, workload
 
 pytestmark = pytest.mark.slow
 
@@ -107,14 +107,19 @@ class TestFourRanksOnTwoNodes:
                 ],
             ),
             ("deepseek", [{"dp": 2, "ep": 2, "pp": 2, "vpp": 2, "micro_batch_size": 2}]),
+            ("halves", [{"pp": 4, "recompute": "full"}, {**SP, "dp": 2, "ep": 2, "micro_batch_size": 4}]),
+            ("gated", [{**SP, "pp": 2, "micro_batch_size": 4}]),
+            ("bounded", [{"pp": 2, "dp": 2, "micro_batch_size": 2}]),
+            ("windowed", [{**SP, "cp": 2, "cp_method": "all_gather", "micro_batch_size": 8}]),
         ],
     )
     def test_every_layout_trains_as_one_rank_does(self, four, name, layouts):
-        if name == "gemma" and not four.start().tp_above_query_groups:
-            pytest.skip("this megatron-core cannot split a query group")
-        alone = outcome(four, probe(TINY[name], micro_batch_size=8))
+        if name in ("gemma", "gated") and not four.start().tp_above_query_groups:
+            pytest.skip("megatron-core before 0.16 can neither split a query group nor gate attention")
+        model = (TINY | HYBRIDS)[name]
+        alone = outcome(four, probe(model, micro_batch_size=8))
         for settings in layouts:
-            report = outcome(four, probe(TINY[name], **settings))
+            report = outcome(four, probe(model, **settings))
             assert isinstance(report, TrainingReport), report
             assert report.losses == pytest.approx(alone.losses, rel=1e-5), settings
             assert report.grad_norms == pytest.approx(alone.grad_norms, rel=1e-3), settings

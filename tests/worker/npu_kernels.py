@@ -10,7 +10,7 @@ from raysearch.job import FrameworkOptions, Layout
 from raysearch.job.framework_options import NpuKernels
 from raysearch.journal.records import OperatorProbe, TrainingProbe
 from raysearch.worker.hook.meters import meter_for
-from tests.models import LLAMA, MIXTRAL, workload
+from tests.models import HYBRIDS, LLAMA, MIXTRAL, workload
 from tests.null_cann import kernels_in
 
 GIB = 2**30
@@ -82,6 +82,15 @@ def test_the_trainer_launches_what_mindspeed_does(launched, model, more):
     work = workload(model, 32, 2, "bf16", stack=FrameworkOptions(npu_kernels=NpuKernels()))
     found = names(launched(TrainingProbe(workload=work, layout=Layout(), devices_per_node=1)))
     assert FUSED | more <= found and "Silu" not in found
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_every_kind_of_layer_attends_to_the_whole_sequence_with_the_fused_kernel(launched, name):
+    work = workload(HYBRIDS[name], 64, 1, "bf16", stack=FrameworkOptions(npu_kernels=NpuKernels()))
+    kernels = launched(TrainingProbe(workload=work, layout=Layout(), devices_per_node=1))
+    attention = [kernel for kernel in kernels if kernel.name.startswith("FlashAttentionScoreGrad")]
+    assert attention and all("bool[2048,2048]" in kernel.tensors for kernel in attention)
+    assert len({tuple(kernel.tensors) for kernel in attention}) == 1
 
 
 def test_flops_are_counted_with_grouped_query_attention(device):

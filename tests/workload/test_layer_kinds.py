@@ -1,6 +1,7 @@
 """Each kind of layer, held against megatron-core where that has it, and else against sums by hand."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,11 +10,15 @@ import torch
 from raysearch.cluster.plans import training_plan
 from raysearch.errors import InputError
 from raysearch.inputs.built_in import require_built_in
-from raysearch.job import Experts, FrameworkOptions, Layout, Model
+from raysearch.job import FrameworkOptions, Layout
 from raysearch.job.layouts import Layouts
+from raysearch.job.presets import PRESETS
+from raysearch.traces import learning
+from raysearch.traces.analysis import analysed
 from raysearch.workload.description import describe, model_flops, parameter_count
 from raysearch.workload.footprint import footprint
-from tests.models import DEEPSEEK, FUSED, LLAMA, LLAMA_8B, MIXTRAL, workload
+from tests.models import DEEPSEEK, FUSED, HYBRIDS, LLAMA, LLAMA_8B, MIXTRAL, workload
+from tests.traces.made import steady
 from tests.workload.test_description import costs_of, layer
 
 EVEN = {"routing_spread": 0}
@@ -23,22 +28,13 @@ def blocks(work):
     return [block for _, block in describe(work).whole_model()]
 
 
-def test_gpt_oss_20b_has_its_published_size():
-    model = Model(
-        num_layers=24,
-        hidden_size=2880,
-        num_attention_heads=64,
-        num_query_groups=8,
-        head_dim=64,
-        ffn_hidden_size=2880,
-        vocab_size=201088,
-        experts=Experts(count=32, topk=4, ffn_hidden_size=2880),
-        mixers=("window", "attention"),
-        sliding_window=128,
-        attention_sinks=True,
-        linear_bias=True,
+def test_gpt_oss_20b_has_its_published_size_and_needs_a_script_to_run(cli):
+    job_file = Path(__file__).parents[2] / "experiments/gpt-oss-20b.yaml"
+    assert cli("inspect", job_file, "--json")[1]["model"]["parameters"] == 20_914_757_184
+    status, _, error = cli("run", job_file, "--dry-run")
+    assert status and "attention sinks, experts with biases. Give your launch script" in " ".join(
+        error.split()
     )
-    assert parameter_count(model) == 20_914_757_184
 
 
 @pytest.mark.parametrize(
@@ -180,9 +176,13 @@ def test_only_unfused_attention_keeps_its_capped_scores():
     assert (more_bytes(True), more_bytes(False)) == (0, 4 * 4 * 128**2)
 
 
-def test_the_built_in_trainer_names_what_it_lacks():
-    with pytest.raises(InputError, match=r"attention sinks, experts with biases\. Give your launch script"):
-        require_built_in(MIXTRAL.replace(attention_sinks=True, linear_bias=True))
+def test_the_built_in_trainer_has_gates_only_on_a_release_that_has_them():
     require_built_in(gated := LLAMA.replace(attention_gate=True))
     with pytest.raises(InputError, match=r"before 0\.16"):
         require_built_in(gated, has_gates=False)
+
+
+def test_a_hybrids_profile_is_not_taken_for_a_stage(tmp_path):
+    steady().write(tmp_path, stage=0)
+    (rank,) = analysed(tmp_path).ranks
+    assert "cannot be counted" in learning.stage(rank, workload(HYBRIDS["halves"]), PRESETS["h100"])
