@@ -54,7 +54,7 @@ def test_parameters_of_what_megatron_cannot_build_on_a_cpu(changes, more_in_a_la
 def test_less_travels_to_latent_experts_and_beside_zero_experts(experts, share):
     def sent(model):
         described = describe(workload(model, stack=EVEN))
-        routed = described.sublayers[described.kinds[1].sublayers[-1]]
+        routed = described.sublayers[described.kinds[1].sublayers[2]]
         block = routed.block(routed.submodel.layouts(Layouts.of([Layout(dp=2, ep=2)])))
         return next(call.payload.bytes for call in block.collectives if call.payload.name == "tokens")
 
