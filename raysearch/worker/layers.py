@@ -1,5 +1,6 @@
 """What megatron-core leaves to Transformer Engine or to its users: norms, flash attention, and extras."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -74,7 +75,9 @@ class CoreAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.cp_method = cp_method
-        kernel: Any = partial(device.window_attention, window=window) if window else device.attention
+        kernel: Callable[..., torch.Tensor] = device.attention
+        if window:
+            kernel = partial(device.window_attention, window=window)
         self.attend = partial(kernel, scale=softmax_scale)
 
     def forward(
