@@ -107,22 +107,24 @@ GLM_5 = DEEPSEEK_V32.replace(
     latent_attention=LATENT | {"q_lora_rank": 2048, "v_head_dim": 256},
     sparse_attention={"index_heads": 32, "index_head_dim": 128, "topk": 2048},
 )
+NARROWER_MAMBA = NEMOTRON_H.replace(hidden_size=4096, mamba=NEMOTRON_H.mamba.replace(heads=128, state_size=128))
 
 
 @pytest.mark.parametrize(
-    ("model", "describe", "kernels", "parameters", "allocated_mib"),
+    ("model", "describe", "parameters", "allocated_mib"),
     [
-        (QWEN3_NEXT, gated_delta_net, "all", 33_718_464, 1222.6),
-        (LONGCAT_FLASH, latent_attention, "all", 51_775_488, 211.3),
-        (GLM_5, SparseLayer(owns_indexer=True), "all", 99_945_216, 608.1),
-        (GLM_5, SparseLayer(owns_indexer=False), "all", 90_573_312, 441.8),
+        (QWEN3_NEXT, gated_delta_net, 33_718_464, 1222.6),
+        (NARROWER_MAMBA, mamba, 54_817_984, 1126.0),
+        (LONGCAT_FLASH, latent_attention, 51_775_488, 211.3),
+        (GLM_5, SparseLayer(owns_indexer=True), 99_945_216, 608.1),
+        (GLM_5, SparseLayer(owns_indexer=False), 90_573_312, 441.8),
     ],
 )
-def test_what_mindspeed_llms_modules_hold(model, describe, kernels, parameters, allocated_mib):
+def test_what_mindspeed_llms_modules_hold(model, describe, parameters, allocated_mib):
     """The figures are the real modules' on the null CANN: what a forward pass left allocated. Their output
     is as large as their input, which is counted here in its place."""
     length, layout = (8192, Layout()) if model.delta_net else (4096, Layout(**SP))
-    work = workload(model, length, 8, "bf16", stack=NPU.replace(features=[f"sparse-kernels={kernels}"]))
+    work = workload(model, length, 8, "bf16", stack=NPU)
     block = without_first_norm(block_of(describe, work, layout))
     assert footprint(block).parameters == parameters
     assert saved_mib(block) == pytest.approx(allocated_mib, rel=0.02)
