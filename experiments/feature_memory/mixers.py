@@ -34,7 +34,7 @@ MODELS = {
     "delta net in torch": (f"{_DELTA_NET} --seq-length 2048", [_ZERO]),
     "sparse": (
         f"{_SPARSE} {_KERNEL} --use-fused-lightning-indexer --index-topk-freq 2",
-        [_TP, {**_TP, **_FULL, "micro_batch_size": 4}],
+        [_TP, {**_TP, **_FULL, "micro_batch_size": 4}, {**_TP, "cp": 2, "cp_method": "all_gather"}],
     ),
     "sparse with an unfused indexer": (f"{_SPARSE} {_KERNEL}", [_TP]),
     "sparse as a mask": (f"{_SPARSE} --use-fused-lightning-indexer", [_TP]),

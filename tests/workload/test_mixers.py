@@ -11,6 +11,7 @@ from raysearch.job import FrameworkOptions, Layout, Model
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
+from raysearch.space.limits import broken_limits
 from raysearch.space.rules import completed, why_illegal
 from raysearch.workload.description import model_flops, parameter_count
 from raysearch.workload.features import SAVERS
@@ -107,7 +108,9 @@ GLM_5 = DEEPSEEK_V32.replace(
     latent_attention=LATENT | {"q_lora_rank": 2048, "v_head_dim": 256},
     sparse_attention={"index_heads": 32, "index_head_dim": 128, "topk": 2048},
 )
-NARROWER_MAMBA = NEMOTRON_H.replace(hidden_size=4096, mamba=NEMOTRON_H.mamba.replace(heads=128, state_size=128))
+NARROWER_MAMBA = NEMOTRON_H.replace(
+    hidden_size=4096, mamba=NEMOTRON_H.mamba.replace(heads=128, state_size=128)
+)
 
 
 @pytest.mark.parametrize(
@@ -241,11 +244,25 @@ def test_a_scripts_kernels(flags, words):
     assert options_of(Arguments(flags.split()), "mindspeed").features == words
 
 
-@pytest.mark.parametrize(("kernels", "kept"), [("all", []), ("attention", [(2, 2)]), ("indexer", [(2, 2)])])
-def test_tp_stays_where_it_would_change_the_indexers_loss(kernels, kept):
+@pytest.mark.parametrize(
+    ("kernels", "flags", "allowed", "refused"),
+    [
+        ("attention", "--tensor-model-parallel-size 2", {"tp": 2, "cp": 2, "micro_batch_size": 2}, {"tp": 1}),
+        ("indexer", "", {"micro_batch_size": 2}, {"tp": 2}),
+        ("all", "", {"tp": 2, "micro_batch_size": 2}, {"cp": 2, "micro_batch_size": 2}),
+        (
+            "all",
+            "--context-parallel-size 2 --micro-batch-size 2",
+            {"cp": 4, "micro_batch_size": 2},
+            {"cp": 2},
+        ),
+    ],
+)
+def test_no_layout_changes_the_indexers_loss(kernels, flags, allowed, refused):
     own = job(workload(SPARSE, stack=NPU.replace(features=[f"sparse-kernels={kernels}"])), 8)
-    args = Arguments(["--enable-dsa-indexer", "--tensor-model-parallel-size", "2"])
-    assert [(limit.least, limit.most) for limit in SparseKernels().limits(own, args)] == kept
+    found = list(SparseKernels().limits(own, Arguments(["--enable-dsa-indexer", *flags.split()])))
+    assert not broken_limits(found, own.workload, Layout(**allowed))
+    assert broken_limits(found, own.workload, Layout(**refused))
 
 
 @pytest.mark.parametrize("word", ["chunk-size=big", "chunk-size", "sparse-kernels=some"])

@@ -14,6 +14,7 @@ from raysearch.workload.sharding import one_of
 _MINDSPEED_CHUNK, _LONGEST_CHUNK = 256, 4096
 _FUSED_INDEXER = ("use-fused-lightning-indexer", "use-fused-lightning-indexer-loss")
 _SPARSE_ATTENTION = ("use-sparse-flash-attn", "enable-mla-absorb")
+_SUMMED = "beside cp the indexer's fused loss is summed over the micro-batch, not averaged"
 _KERNELS = ("unfused", "indexer", "attention", "all")
 
 
@@ -73,7 +74,28 @@ class SparseKernels(Feature):
     def limits(self, job: Job, args: Arguments) -> Iterator[Limit]:
         one_of(_KERNELS, feature_settings(job.workload.stack.features)[self.name], "sparse-kernels")
         fused_loss = all(has_kernel(job.workload, part) for part in ("indexer", "attention"))
-        if args.has("enable-dsa-indexer") and not fused_loss:
+        if not args.has("enable-dsa-indexer"):
+            return
+        if not fused_loss:
             tp = args.size("tensor-model-parallel-size")
             because = "the indexer's unfused loss sees only a rank's own heads, which keeps tp as it is"
             yield Limit(quantity="tp", least=tp, most=tp, because=because)
+        elif (weight := _weight_of_fused_loss(args)) > 1:
+            because = f"{_SUMMED}, which keeps both as they are"
+            yield Limit(quantity="cp", least=2, because=because)
+            yield Limit(quantity="micro_batch_size", least=weight, most=weight, because=because)
+        else:
+            beside_cp = (Limit(quantity="cp", least=2, because=""),)
+            yield Limit(quantity="micro_batch_size", most=1, where=beside_cp, because=_SUMMED)
+
+    def note(self, args: Arguments) -> str | None:
+        if self.read(args, Layout()) in (None, "unfused"):
+            return None
+        return (
+            "sparse attention's kernels are timed as the matrix products that they compute, which no "
+            "measurement has confirmed. Run before you trust a change of tp or cp"
+        )
+
+
+def _weight_of_fused_loss(args: Arguments) -> int:
+    return args.size("micro-batch-size") if args.size("context-parallel-size") > 1 else 1
