@@ -104,7 +104,7 @@ def all_models() -> dict[str, tuple[str, list[dict[str, Any]]]]:
 def allocator_peak_bytes(stack: MindSpeed, args: Sequence[str], devices: int, in_meters: str = "") -> int:
     """`in_meters` is Python that ends the hook's meters.py."""
     settings = {"world_size": devices, "device": "npu", "limit_bytes": None, "warm_up": 1, "steps": STEPS}
-    settings |= {"exit_interval": STEPS, "profile_ranks": [], "profile_steps": [0, 0]}
+    settings |= {"exit_interval": STEPS, "profile_ranks": [], "profile_steps": [0, 0], "watch": []}
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as pipe:
         for name, content in (hook_files() | {"settings.json": json.dumps(settings).encode()}).items():
             Path(scratch, "hook", name).parent.mkdir(parents=True, exist_ok=True)

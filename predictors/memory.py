@@ -1,6 +1,7 @@
 """Peak memory of one rank."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from predictors.base import PhysicalRegressor
 from predictors.likelihood import Floats
@@ -19,17 +20,20 @@ class MemoryRegressor(PhysicalRegressor):
     Args:
         noise: relative scatter expected between the description and the truth.
         spread: a factor on how far each part may be off.
+        doubts: further standard deviations of each part's logarithm, for what its description leaves out.
     """
 
     PARTS = tuple(_PARTS)
     _boundable = True
 
-    def __init__(self, noise: float = 0.01, spread: float = 1.0) -> None:
+    def __init__(self, noise: float = 0.01, spread: float = 1.0, doubts: ArrayLike = 0.0) -> None:
         self.noise = noise
         self.spread = spread
+        self.doubts = doubts
 
     def _prior(self) -> Prior:
-        return Prior(np.diag(np.square(list(_PARTS.values()))) * self.spread**2, noise=self.noise)
+        variances = np.square(list(_PARTS.values())) * self.spread**2 + np.square(self.doubts)
+        return Prior(np.diag(variances), noise=self.noise)
 
     def _parts(self, X: Floats) -> Floats:
         return X

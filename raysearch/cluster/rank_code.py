@@ -4,6 +4,7 @@ from pathlib import Path
 
 import raysearch
 from raysearch.cluster.command import NODES_PYTHON, Command
+from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
 
 MODULE = "raysearch.worker"
@@ -23,6 +24,7 @@ def warm_ranks(python: str = NODES_PYTHON, setup: str | None = None, launch: Lau
     package = Path(raysearch.__file__).parent
     paths = [package / "__init__.py", package / "errors.py", *sorted((package / "worker").rglob("*.py"))]
     files = {f"code/{path.relative_to(package.parent)}": path.read_bytes() for path in paths}
-    argv = (python, "-u", "-c", _START, MODULE, *(launch.entry if launch else ()))
+    program = (*launch.entry, *Arguments(launch.args).values("spec")[:1]) if launch else ()
+    argv = (python, "-u", "-c", _START, MODULE, *program)
     variables, directory = (launch.variables, str(launch.directory)) if launch else ({}, None)
     return Command(argv, variables, directory, files, setup, inherits_store=True)

@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any
 
 from raysearch.frameworks.logs import Log, read_log
-from raysearch.journal.records import Failure, TrainingProbe, TrainingReport
+from raysearch.journal.records import Failure, LayerReport, TrainingProbe, TrainingReport
 
 PACKAGE = "raysearch_hook"
 _ON_THE_PATH = "import os, sys; sys.path.append(os.environ['RAYSEARCH_SCRATCH'] + '/hook')"
@@ -52,7 +52,33 @@ def report_of(
     if len(report.step_times_s) < 2:
         cause = "it ended before two steps were timed, by the hook or in Megatron's iteration lines"
         return Failure(status="error", cause=cause)
-    return report
+    return report.replace(**_layers(probe, [next(events(each, "layers"), None) for each in lines]))
+
+
+def _layers(probe: TrainingProbe, by_rank: Sequence[Any]) -> dict[str, Any]:
+    """Nothing, unless the hook found just as many layers as the model has."""
+    layout = probe.layout
+    if None in by_rank:
+        return {}
+    stages = [[by_rank[rank] for rank in layout.ranks_of(stage)] for stage in range(layout.stages)]
+    layers = [alike for ranks in stages for alike in zip(*(rank["layers"] for rank in ranks), strict=False)]
+    if all(isinstance(alike[0]["number"], int) for alike in layers):
+        layers.sort(key=lambda alike: alike[0]["number"])
+    elif layout.vpp > 1:
+        return {}
+    if len(layers) != probe.workload.model.num_layers:
+        return {}
+    head = _of_a_stage([rank["head"] for rank in by_rank]) if layout.stages == 1 else None
+    return {"layers": list(map(_of_a_stage, layers)), "head": head}
+
+
+def _of_a_stage(ranks: Sequence[Mapping[str, Any]]) -> LayerReport:
+    """The most memory that any of its ranks needed, and their mean time."""
+    fields = {name: value for name, value in ranks[0].items() if name != "number"}
+    for names, over_ranks in ((("saved_bytes", "peak_bytes"), max), (("forward_s", "backward_s"), statistics.mean)):
+        for name in filter(fields.__contains__, names):
+            fields[name] = over_ranks([rank[name] for rank in ranks if name in rank])
+    return LayerReport(**fields)
 
 
 def _from_steps(steps: Sequence[Sequence[Mapping[str, Any]]], log: Log) -> TrainingReport:

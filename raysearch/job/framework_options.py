@@ -77,6 +77,15 @@ class Ignored(Value):
         return ", ".join(self.flags)
 
 
+class BlackBox(Value):
+    """A model with no description. The workload's `Model` is then a stand-in, which proxy runs correct."""
+
+    reason: str
+    """As a clause."""
+    flags_digest: str
+    """Of the flags that no layout changes, since any of them may shape the model."""
+
+
 class FrameworkOptions(Value):
     flash_attention: bool = True
     """False if the attention scores are written to memory."""
@@ -112,10 +121,11 @@ class FrameworkOptions(Value):
     """Features that change time or memory in ways that the description leaves out."""
     ignored: SkipJsonSchema[tuple[Ignored, ...]] = ()
     """How far each of those may reach, where a script or a log named it."""
+    black_box: SkipJsonSchema[BlackBox | None] = None
 
     _serialize = omit_when_unset(
         *("npu_kernels", "compiled_cross_entropy", "unfused", "latent_head_multiple", "dense_mask"),
-        *("blocking_sends", "features", "ignored"),
+        *("blocking_sends", "features", "ignored", "black_box"),
     )
 
     def fuses(self, kernel: Kernel) -> bool:

@@ -114,6 +114,33 @@ class CollectiveTiming(Value):
     """The mean, since a step pays for the slow calls too."""
 
 
+class Traffic(Value):
+    """The collectives of one kind and purpose in a layer's two passes."""
+
+    kind: CollectiveKind
+    purpose: Literal["tp", "cp", "ep", "pp", "dp", "other"]
+    calls: int
+    total_bytes: int
+
+
+class LayerReport(Value):
+    """One layer of the user's model on one rank, for one micro-batch. Null is what could not be watched."""
+
+    kind: int = 0
+    """A checksum of its parameters' names."""
+    parameters: int
+    """Apart from the routed experts'."""
+    expert_parameters: int
+    frozen_parameters: int
+    frozen_expert_parameters: int
+    saved_bytes: float | None = None
+    peak_bytes: float | None = None
+    """The most that it has alive at once, in either pass."""
+    forward_s: float | None = None
+    backward_s: float | None = None
+    collectives: tuple[Traffic, ...] = ()
+
+
 class TrainingReport(Value):
     kind: Literal["training"] = "training"
     step_times_s: tuple[float, ...]
@@ -125,6 +152,12 @@ class TrainingReport(Value):
     losses: tuple[float | None, ...]
     """Of every step from the first; null where it is not finite or no data moved."""
     grad_norms: tuple[float | None, ...]
+    layers: tuple[LayerReport, ...] = ()
+    """Of a user's program, in the model's order."""
+    head: LayerReport | None = None
+    """What follows the layers, with all the parameters outside them. Null with a pipeline."""
+
+    _serialize = omit_when_unset("layers", "head")
 
     @property
     def step_time_s(self) -> float:

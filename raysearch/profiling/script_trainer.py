@@ -14,15 +14,18 @@ from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
 from raysearch.frameworks.rewrite import args_for, require_known, variables_for
 from raysearch.frameworks.secrets import Secrets, masked
 from raysearch.frameworks.trial_args import exit_interval, for_a_trial, needs_real_data
-from raysearch.job import GIB, Job, Layout
+from raysearch.job import GIB, Job, Layout, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
+from raysearch.job.layout import feature_settings
 from raysearch.job.settings import RankSettings
 from raysearch.journal.messages import Ready
 from raysearch.journal.records import Failure, Outcome, TrainingProbe
 from raysearch.profiling.trainer import Files, Purpose, Trainer, on_a_node, warm_ranks
 
 _LEAST_TIMED_STEPS, _MOST_TIMED_STEPS = 4, 30
+# A graph may not be captured over hooks, and gathered weights would pass for a layer's activations.
+_NOT_WATCHED = {"cuda_graph", "fsdp"}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -64,6 +67,7 @@ class ScriptTrainer(Trainer):
             "exit_interval": exit_interval(Arguments(args), steps),
             "profile_ranks": ranks,
             "profile_steps": (first, last),
+            "watch": _to_watch(probe.workload, purpose),
         }
         ended = gang.execute(self._command(args, probe, settings), gang.pool.stall_timeout_s + 5 * step_s)
         used = ended.ranks[: probe.layout.world_size]
@@ -108,6 +112,13 @@ class ScriptTrainer(Trainer):
         seen = [event["variables"] for rank in ended.ranks for event in events(rank.lines, "environment")]
         secrets = Secrets(self.launch.secrets, *seen)
         return failure.replace(cause=secrets.hide(failure.cause), log=secrets.hide(failure.log))
+
+
+def _to_watch(workload: Workload, purpose: Purpose) -> tuple[str, ...]:
+    """Of each layer. Nothing is added to a trial's timed steps."""
+    if workload.model.vision or feature_settings(workload.stack.features).keys() & _NOT_WATCHED:
+        return ()
+    return ("memory",) if purpose == "trial" else ("memory", "time")
 
 
 def trainer_for(settings: RankSettings, job: Job) -> Trainer:

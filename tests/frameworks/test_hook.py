@@ -22,7 +22,7 @@ LINE = (
 
 def hooked(folder, code):
     settings = {"world_size": 1, "device": "cpu", "limit_bytes": None, "warm_up": 2}
-    settings |= {"steps": 5, "exit_interval": 5, "profile_ranks": [], "profile_steps": [0, 0]}
+    settings |= {"steps": 5, "exit_interval": 5, "profile_ranks": [], "profile_steps": [0, 0], "watch": []}
     for name, content in (hook_files() | {"settings.json": json.dumps(settings).encode()}).items():
         (folder / "hook" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "hook" / name).write_bytes(content)

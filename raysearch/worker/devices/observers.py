@@ -66,6 +66,10 @@ class MemoryTracker(Observer):
                 self._track(leaf.untyped_storage())
         return result
 
+    def subtract_freed(self) -> None:
+        while self._freed:
+            self.live_bytes -= self._freed.pop()
+
     def _track(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()
         if key in self._storages:
@@ -77,8 +81,7 @@ class MemoryTracker(Observer):
             self._freed.append(size)
 
         self._storages[key] = weakref.ref(storage, on_free)
-        while self._freed:
-            self.live_bytes -= self._freed.pop()
+        self.subtract_freed()
         self.live_bytes += size
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         if self.live_bytes > self.limit_bytes:

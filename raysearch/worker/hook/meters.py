@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ class Meter:
 
     def __init__(self, limit_bytes: int | None) -> None:
         self.limit_bytes = limit_bytes
+        self._peak_bytes = 0
 
     @property
     def api(self) -> Any:
@@ -31,11 +33,31 @@ class Meter:
     def synchronize(self) -> None:
         self.api.synchronize()
 
+    def now(self) -> Any:
+        """A moment in the device's queue, which is not waited for."""
+        event = self.api.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) / 1e3
+
+    def levels_bytes(self) -> tuple[int, int]:
+        """The live tensors, and their peak since this or `take_peak_bytes` was last called."""
+        live_bytes, peak_bytes = self._read_and_reset()
+        self._peak_bytes = max(self._peak_bytes, peak_bytes)
+        return live_bytes, peak_bytes
+
     def take_peak_bytes(self) -> int:
         """The peak of live tensors since the last call, or 0 if it is not known."""
-        peak = int(self.api.max_memory_allocated())
+        self.levels_bytes()
+        peak_bytes, self._peak_bytes = self._peak_bytes, 0
+        return peak_bytes
+
+    def _read_and_reset(self) -> tuple[int, int]:
+        levels = int(self.api.memory_allocated()), int(self.api.max_memory_allocated())
         self.api.reset_peak_memory_stats()
-        return peak
+        return levels
 
     def stop_watching(self) -> None:
         """Called before the timed steps."""
@@ -106,12 +128,24 @@ class CpuMeter(Meter):
     def synchronize(self) -> None:
         pass
 
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
     def take_peak_bytes(self) -> int:
+        if self._tracker is not None:
+            self.flops, self._tracker.flops = self._tracker.flops, 0
+        return super().take_peak_bytes()
+
+    def _read_and_reset(self) -> tuple[int, int]:
         if self._tracker is None:
-            return 0
-        peak, self.flops = self._tracker.peak_bytes, self._tracker.flops
-        self._tracker.peak_bytes = self._tracker.flops = 0
-        return int(peak)
+            return 0, 0
+        self._tracker.subtract_freed()
+        live_bytes, peak_bytes = self._tracker.live_bytes, self._tracker.peak_bytes
+        self._tracker.peak_bytes = live_bytes
+        return live_bytes, peak_bytes
 
     def stop_watching(self) -> None:
         if self._tracker is not None:

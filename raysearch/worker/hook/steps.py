@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,6 +29,7 @@ class Steps:
         self.count = self._updates = 0
         self._meter: Any = None
         self._profiler: Any = None
+        self._watch: Any = None
         self._optimizer: object = None
         self._inside = self._started = self._exporting = False
         self._clock = time.perf_counter()
@@ -76,18 +77,39 @@ class Steps:
                 return train_step(*args, **kwargs)
             if not self.count:
                 self._events.beat()
+                self._find_layers([*args, *kwargs.values()])
                 self._clock = time.perf_counter()
             self._inside = True
             try:
-                result = train_step(*args, **kwargs)
+                with self._watching():
+                    result = train_step(*args, **kwargs)
             finally:
                 self._inside = False
             self._ended(*_read(result))
             if self._updates == self._settings["steps"]:
+                if self._watch:
+                    self._events.send("layers", **self._watch.report())
                 self._leave()
             return result
 
         return step
+
+    def _find_layers(self, arguments: list[Any]) -> None:
+        from .layers import LayerWatch
+        from .parameters import chunks_among
+
+        if self._settings["watch"] and (chunks := chunks_among(arguments)):
+            self._watch = LayerWatch(chunks, self._meter)
+
+    def _watching(self) -> AbstractContextManager[None]:
+        """Memory in the last step of the warm-up, and time in the steps that are timed."""
+        update, warm_up = self._updates + 1, self._settings["warm_up"]
+        watching: AbstractContextManager[None] = nullcontext()
+        if self._watch and update == warm_up:
+            watching = self._watch.sizing()
+        elif self._watch and "time" in self._settings["watch"] and self._is_timed(update):
+            watching = self._watch.timing()
+        return watching
 
     def _after_optimizer(self, optimizer: object, *_: object) -> None:
         if self._inside:
@@ -110,7 +132,7 @@ class Steps:
             time_s=time_s,
             loss=loss,
             grad_norm=grad_norm,
-            timed=self._updates > warm_up and not skipped and not self._near_the_profiler(),
+            timed=not skipped and self._is_timed(self._updates),
             # The first update makes the optimizer's state, so only later steps show the steady peak.
             peak_bytes=peak_bytes if self._updates > 1 else 0,
             flops=self._meter.flops,
@@ -121,10 +143,11 @@ class Steps:
             self._profile()
         self._clock = time.perf_counter()
 
-    def _near_the_profiler(self) -> bool:
-        """It warms up for a step, and the other ranks wait in the next while it writes."""
+    def _is_timed(self, update: int) -> bool:
+        """The profiler warms up for a step, and the other ranks wait in the next while it writes."""
         first, last = self._settings["profile_steps"]
-        return bool(self._settings["profile_ranks"] and first - 1 <= self._updates <= last + 1)
+        is_near_the_profiler = self._settings["profile_ranks"] and first - 1 <= update <= last + 1
+        return update > self._settings["warm_up"] and not is_near_the_profiler
 
     def _profile(self) -> None:
         if self._rank not in self._settings["profile_ranks"]:

@@ -1,0 +1,59 @@
+"""Finds the layers of a model that we did not write, and counts their parameters."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [each for each in tree_flatten(values)[0] if torch.is_tensor(each)]
+
+
+def chunks_among(arguments: Iterable[Any]) -> list[torch.nn.Module]:
+    """Megatron's train_step takes the model as a list, with a chunk for each virtual stage."""
+    listed = (each if isinstance(each, (list, tuple)) else [each] for each in arguments)
+    return [item for items in listed for item in items if isinstance(item, torch.nn.Module)]
+
+
+def _lists(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.ModuleList]]:
+    for name, child in module.named_children():
+        if isinstance(child, torch.nn.ModuleList):
+            yield name, child
+        else:
+            yield from _lists(child)
+
+
+def layers_of(chunk: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those of its first list that is named as Megatron's is, or else of its first. No-ops are left out."""
+    lists = sorted(_lists(chunk), key=lambda named: named[0] != "layers")
+    return [layer for layer in (lists[0][1] if lists else ()) if next(layer.parameters(), None) is not None]
+
+
+def kind_of(layer: torch.nn.Module) -> int:
+    """The same for layers whose parameters have the same names, however many experts this rank holds."""
+    names = {re.sub(r"\d+", "", name) for name, _ in layer.named_parameters()}
+    return zlib.crc32(" ".join(sorted(names)).encode())
+
+
+def counted(parameters: Iterable[torch.nn.Parameter]) -> dict[str, int]:
+    """As `LayerReport` has them."""
+    counts = dict.fromkeys(
+        ("parameters", "expert_parameters", "frozen_parameters", "frozen_expert_parameters"), 0
+    )
+    for parameter in parameters:
+        # Megatron's mark on what is spread over the experts' ranks.
+        name = "parameters" if getattr(parameter, "allreduce", True) else "expert_parameters"
+        counts[name] += parameter.numel()
+        counts[f"frozen_{name}"] += 0 if parameter.requires_grad else parameter.numel()
+    return counts
+
+
+def outside_the_layers(chunk: torch.nn.Module) -> list[torch.nn.Parameter]:
+    inside = {id(parameter) for layer in layers_of(chunk) for parameter in layer.parameters()}
+    return [parameter for parameter in chunk.parameters() if id(parameter) not in inside]
