@@ -17,6 +17,7 @@ from raysearch.inputs.request import Request
 from raysearch.inputs.work_dir import lasting_work_dir, without_best_script
 from raysearch.job.planning import Planning
 from raysearch.job.settings import ClusterSettings, RankSettings
+from raysearch.journal.records import Measurement
 from raysearch.journal.result import Result
 from raysearch.profiling.probes import choose_probes
 from raysearch.profiling.profiler import profiler_on
@@ -28,9 +29,11 @@ from raysearch.search.capacity import likely_layouts, prior_if_it_may_fit
 from raysearch.search.confirm import confirm_memory
 from raysearch.search.days import with_days
 from raysearch.search.guide import Guide, fit_predictors
+from raysearch.search.measured_layers import require_runs
 from raysearch.search.results import as_result
 from raysearch.search.tuning import acceptance_on, try_baseline, tune_layouts
 from raysearch.search.unused import unused_in
+from raysearch.space.learned import is_refused
 from raysearch.space.legal import require_space
 
 
@@ -52,13 +55,23 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
             given, trainer = given_layouts(request, job), trainer_for(ranks, job).identified(device)
             learned = learned_from(records, job.hardware, job.workload, device.setup)
 
+            def evidence() -> list[Measurement]:
+                return [*learned.measurements, *journal.evidence(device.setup, trainer.program)]
+
             # Legal layouts.
             space, prior = require_space(job), prior_if_it_may_fit(job)
 
             # Probes.
             likely = likely_layouts(prior, space)
             probes = choose_probes(
-                prior, job, likely, profiler.pool, device.memory_gib, trainer.program, validations > 0
+                prior,
+                job,
+                likely,
+                profiler.pool,
+                device.memory_gib,
+                trainer.program,
+                validations > 0,
+                given.baseline,
             )
 
             # Ray actors, which write to the journal.
@@ -67,23 +80,21 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
             if profiler.device_fault:
                 validations = 0
             if validations and trainer.program and given.baseline:
-                evidence = [*learned.measurements, *journal.evidence(device.setup, trainer.program)]
-                try_baseline(
-                    fit_predictors(space, evidence, trainer.program, given.baseline),
-                    profiler,
-                    trainer,
-                    recorder,
-                )
-            profiler.run(probes, prior, trainer, budget_share=0.5 if validations else 0.9)
+                guide = fit_predictors(space, evidence(), trainer.program, given.baseline)
+                try_baseline(guide, profiler, trainer, recorder)
+            share = 0.5 if validations else 0.9
+            profiler.run(
+                probes, prior, trainer, share, lambda x: is_refused(job, evidence(), given.baseline, x)
+            )
 
         # Fit predictors. The guide scores every layout with them.
-        evidence = [*learned.measurements, *journal.evidence(device.setup, trainer.program)]
-        guide = fit_predictors(space, evidence, trainer.program, given.baseline)
+        require_runs(job, evidence(), profiler.failed_proxy_runs)
+        guide = fit_predictors(space, evidence(), trainer.program, given.baseline)
 
         # The user's own code validates the fastest, and the guide keeps to what it accepts.
         acceptance = acceptance_on(profiler.pool, ranks, space, request.top, recorder)
         accepted = acceptance.accepted_space(guide.estimator, given.baseline)
-        guide = Guide(guide.estimator, accepted, evidence, given.baseline, trainer.program)
+        guide = Guide(guide.estimator, accepted, evidence(), given.baseline, trainer.program)
 
         # Ray Tune makes the real runs, and the guide refits after each.
         tuned = tune_layouts(guide, validations, profiler.pool, device, trainer, recorder, acceptance)

@@ -63,9 +63,8 @@ def dry_run(request: Request, notes: tuple[str, ...]) -> dict[str, Any]:
         device_s = devices * rough_time_s(probe, prior, per_node)
         return {"kind": kind, "what": str(probe), "command": command, "device_seconds": device_s}
 
-    probes = choose_probes(
-        prior, job, likely_layouts(prior, space), pool, memory_gib, trainer.program, request.validations > 0
-    )
+    likely, trials_follow = likely_layouts(prior, space), request.validations > 0
+    probes = choose_probes(prior, job, likely, pool, memory_gib, trainer.program, trials_follow, baseline)
     rows = [
         row("crop" if probe.kind == "training" else probe.kind, probe, SECONDS_PER_PROXY_RUN)
         for probe in probes
@@ -78,6 +77,10 @@ def dry_run(request: Request, notes: tuple[str, ...]) -> dict[str, Any]:
         f"this assumes {pool} like the {hardware.name} preset, and an empty journal. "
         "Which candidates get a trial depends on what the probes find"
     )
+    if box := job.workload.stack.black_box:
+        notes += (
+            f"it is a black box, as {box.reason}. The times here are those of a usual model of its size",
+        )
     notes = (*_missing_entry_point(request), *notes, *left_out, *remarks, *trainer.notes, assumed)
     return {
         "probes": rows,

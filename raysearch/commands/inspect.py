@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from raysearch.frameworks.black_box import why_measured_alone
 from raysearch.frameworks.options import options_of
 from raysearch.frameworks.secrets import Secrets
 from raysearch.inputs.request import Request
@@ -45,11 +46,17 @@ def inspect(request: Request, notes: tuple[str, ...] = ()) -> dict[str, Any]:
     sizes: dict[str, int | None] = {"parameters": parameter_count(request.model)}
     if "vocab_size" in request.unsaid:
         sizes = dict.fromkeys(("vocab_size", "parameters"))
+    if black_box := why_measured_alone(request.launch, request.black_box):
+        sizes["parameters"] = None
+        notes += (
+            f"it is a black box, as {black_box}. `run` measures its layers and counts their parameters",
+        )
     launch = request.launch and request.launch.model_dump(mode="json", include={"entry_point", "directory"})
     understood = {
         "name": request.name,
         "model": request.model.model_dump() | sizes,
-        "layers": _layers(request.model),
+        "layers": None if black_box else _layers(request.model),
+        "black_box": black_box,
         "seq_length": request.seq_length,
         "global_batch_size": request.global_batch_size,
         "world_size": world_size or (layout.world_size if layout and not launch else None),

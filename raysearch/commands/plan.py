@@ -23,6 +23,7 @@ from raysearch.report.publish import publish
 from raysearch.search.acceptance import Acceptance
 from raysearch.search.confirm import confirm_memory
 from raysearch.search.days import no_price, with_days
+from raysearch.search.measured_layers import require_runs_to_plan
 from raysearch.search.results import as_result
 from raysearch.space.legal import require_space
 
@@ -151,6 +152,7 @@ def _comparison_notes(request: Request, answers: _Answers) -> Iterator[str]:
 
 
 def _ranked(job: Job, estimator: Estimator, request: Request, ranks: RankSettings) -> Result:
+    require_runs_to_plan(job, estimator.evidence, request.launch, request.black_box)
     space, (baseline, remarks) = require_space(job), own_layout(request, job)
     acceptance = Acceptance(ranks, space, request.top)
     ranking = acceptance.sort_candidates(estimator, baseline=baseline)

@@ -94,6 +94,8 @@ def _in_logs(logs: Logs, hardware: Hardware) -> Iterator[tuple[str, _Asked | str
         try:
             probe = probe_of(run, logs.beside, hardware, is_measured=False)
             asked: _Asked | str = _Asked(hardware, probe, probe.workload.stack.unmodelled)
+            if box := probe.workload.stack.black_box:
+                asked = f"it is a black box, as {box.reason}. Give its script to `raysearch run`"
         except InputError as error:
             asked = str(error)
         yield name.removeprefix(f"{folder}/"), asked

@@ -14,7 +14,7 @@ from raysearch.job.precision import is_microscaling
 from raysearch.job.stages import SPLIT
 from raysearch.job.submodels import submodels
 from raysearch.workload.boundaries import boundaries
-from raysearch.workload.description import describe
+from raysearch.workload.description import Description
 from raysearch.workload.features import LAYER_COUNTS
 from raysearch.workload.footprint import Footprint
 from raysearch.workload.layers.vocabulary import vocab_rows
@@ -38,12 +38,17 @@ class Costs:
     """
 
     def __init__(
-        self, timing: Timing, workload: Workload, layouts: Layouts, devices_per_node: int, all_stages: bool
+        self,
+        timing: Timing,
+        description: Description,
+        layouts: Layouts,
+        devices_per_node: int,
+        all_stages: bool,
     ) -> None:
+        self.description, workload = description, description.workload
         self.timing, self.workload, self.layouts = timing, workload, layouts
         self.hardware, self.devices_per_node = timing.hardware, devices_per_node
         self.micro_batches: Ints = workload.micro_batches(layouts)
-        self.description = describe(workload)
         self.layers = LayerCosts(timing, self.description, layouts, devices_per_node)
         self.layer_counts = [
             each

@@ -9,6 +9,7 @@ import numpy as np
 
 from predictors.calibration import StepTimeRegressor
 from predictors.memory import MemoryRegressor
+from raysearch.cost.corrections import Corrections
 from raysearch.cost.costs import Costs
 from raysearch.cost.critical_path import CriticalPath, Pipeline, sharpness
 from raysearch.cost.evidence import RunGroup, group_runs, memory_rows, teaches
@@ -16,7 +17,8 @@ from raysearch.cost.memory import host_bytes, memory_parts
 from raysearch.cost.own_runs import OwnRuns, WholeRun, job_key, typical
 from raysearch.cost.terms import HOST, STEP_HOST, TERMS, prior_covariance
 from raysearch.cost.timing import Timing
-from raysearch.cost.verdict import Peaks, reach, verdict, with_measured_memory, with_measured_time
+from raysearch.cost.unmodelled import MeasuredFlags, reach
+from raysearch.cost.verdict import Peaks, verdict, with_measured_memory, with_measured_time
 from raysearch.job import GIB, Hardware, Layout, Workload
 from raysearch.job.layouts import Floats, Layouts, Mask, Num
 from raysearch.journal.records import Estimate, Failure, Measurement, TrainingProbe
@@ -63,9 +65,11 @@ class Estimator:
         return other
 
     def _fit_runs(self, measurements: Sequence[Measurement]) -> None:
-        own = (each for each in group_runs(measurements) if teaches(each.workload, self.dtype))
+        self.evidence = tuple(measurements)
+        own = [each for each in group_runs(measurements) if teaches(each.workload, self.dtype)]
+        self.corrections, self.flags = Corrections(self.timing, measurements), MeasuredFlags(own)
         groups = [(group, self._group_costs(group)) for group in own]
-        self.memory = MemoryRegressor(spread=self.hardware.memory_spread).fit(
+        self.memory = MemoryRegressor(spread=self.hardware.memory_spread, doubts=self.flags.doubts).fit(
             *memory_rows(groups, self.hardware)
         )
         self.step_time = self._step_time_prior()
@@ -138,7 +142,7 @@ class Estimator:
     ) -> Costs:
         """`all_stages` gives every stage a column of its own, for layouts with the same pp."""
         per_node = devices_per_node or self.hardware.devices_per_node
-        return Costs(self.timing, workload, layouts, per_node, all_stages)
+        return Costs(self.timing, self.corrections.description(workload), layouts, per_node, all_stages)
 
     def in_batches(self, workload: Workload, layouts: Layouts) -> Iterator[Costs]:
         size = _ROWS_AT_ONCE
@@ -166,9 +170,11 @@ class Estimator:
             parts[MemoryRegressor.PARTS.index("temporaries")] = 0
         X = parts.reshape(len(parts), -1).T
         low = most = peak = self.memory.predict(X)
-        if costs.workload.stack.ignored:
-            low, most = (self.memory.predict(X * factors) for factors in reach(costs.workload.stack))
-        high = most * np.exp(MEMORY_SIGMAS * self.memory.predict_log_std(X))
+        if ignored := self.flags.still_open(costs.workload).ignored:
+            low, most = (self.memory.predict(X * factors) for factors in reach(ignored))
+        state_saved = max(1 - self.memory.multipliers_[0], 0) * parts[0]
+        in_doubt = state_saved * self.flags.may_share_less(costs.workload, costs.layouts)
+        high = (most + in_doubt.ravel()) * np.exp(MEMORY_SIGMAS * self.memory.predict_log_std(X))
         return Peaks._make(each.reshape(parts.shape[1:]) for each in (peak, high, low, most))
 
     def peak_bounds(self, costs: Costs, without_temporaries: bool = False) -> Floats:
@@ -235,7 +241,7 @@ class Estimator:
         X = self.features(self.path(costs), "simulated", fake_stage)
         own = self.own_runs(costs.workload) if fake_stage is None else OwnRuns()
         fitted_s, (low_s, high_s) = self.step_time.predict(X), self.step_time.predict_interval(X)
-        wider = np.array(costs.workload.stack.widening(np.log(high_s / low_s) / 2))
+        wider = np.array(self.flags.still_open(costs.workload).widening(np.log(high_s / low_s) / 2))
         times_s = np.array([fitted_s, low_s / wider, high_s * wider]) * own.time_factors(costs.layouts)
         stages = slice(None) if fake_stage is None else [fake_stage]
         fitted = np.array(self.peaks(costs))[:, stages].max(1)
@@ -267,7 +273,7 @@ class Estimator:
     def gain_margins(self, costs: Costs) -> Floats:
         """The factor that bounds a 90% interval for each layout's step time over the first layout's."""
         halves = self.step_time.predict_log_ratio_margin(self.features(self.path(costs), "simulated"))
-        return np.exp(halves) * costs.workload.stack.widening(halves)
+        return np.exp(halves) * self.flags.still_open(costs.workload).widening(halves)
 
     def estimate(self, workload: Workload, layout: Layout) -> Estimate:
         return self.estimates(self.costs(workload, Layouts.of([layout])))[0]

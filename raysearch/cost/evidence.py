@@ -10,6 +10,7 @@ from predictors.memory import MemoryRegressor
 from raysearch.cost.costs import Costs
 from raysearch.cost.memory import memory_parts
 from raysearch.job import GIB, Hardware, Workload
+from raysearch.job.layout import feature_settings, feature_words
 from raysearch.job.layouts import Floats, Layouts
 from raysearch.job.lengths import Lengths
 from raysearch.journal.records import (
@@ -21,10 +22,10 @@ from raysearch.journal.records import (
     TrainingProbe,
     TrainingReport,
 )
+from raysearch.workload.features import FEATURES
 
 # How loosely a figure other than the peak of live tensors is tied to that peak.
 _RESERVED_NOISE, _CAPACITY_NOISE = 0.1, 0.03
-_HIGH_AVAILABILITY = "high-availability"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ class RunGroup:
             ]
         )
 
+    @property
+    def has_peaks(self) -> bool:
+        return any(getattr(outcome, "peak_allocated_gib", None) for _, outcome in self.runs)
+
+    @property
+    def has_watched_memory(self) -> bool:
+        return any(layer.saved_bytes for _, outcome in self.runs for layer in getattr(outcome, "layers", ()))
+
 
 def teaches(run: Workload, precision: str) -> bool:
     """A run in FP8 or FP4 teaches only jobs in the same. Its fit would move the terms that they share too."""
@@ -56,11 +65,11 @@ def teaches(run: Workload, precision: str) -> bool:
 
 
 def _as_it_ran(workload: Workload, outcome: Outcome) -> Workload:
-    """A trial goes without high availability, and so without its copy of the optimizer's state."""
-    features = workload.stack.features
-    if not isinstance(outcome, TrainingReport) or _HIGH_AVAILABILITY not in features:
+    kept = feature_settings(workload.stack.features)
+    dropped = {each.name: 0 for each in FEATURES if each.is_off_in_trials and each.name in kept}
+    if not (dropped and isinstance(outcome, TrainingReport)):
         return workload
-    return workload.replace(stack=workload.stack.replace(features=set(features) - {_HIGH_AVAILABILITY}))
+    return workload.replace(stack=workload.stack.replace(features=feature_words(kept | dropped)))
 
 
 def group_runs(measurements: Iterable[Measurement]) -> list[RunGroup]:

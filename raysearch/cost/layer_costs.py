@@ -6,11 +6,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from raysearch.cost.terms import LOSS, TERMS
+from raysearch.cost.terms import HOST, LOSS, PURPOSES, TERMS, link_terms
 from raysearch.cost.timing import Described, Timing
-from raysearch.job.layouts import Floats, Ints, Layouts
+from raysearch.job.layouts import SELECTIVE, Floats, Ints, Layouts
 from raysearch.job.submodels import submodels
+from raysearch.workload.corrected import Corrected, Excess, corrected
 from raysearch.workload.description import Description, Sublayer
+from raysearch.workload.features import SAVERS_IN_LAYERS
 from raysearch.workload.footprint import Footprint, footprint
 from raysearch.workload.layers.vocabulary import Loss
 
@@ -57,7 +59,7 @@ class LayerCosts:
         x = self.layouts.with_(devices=self.layouts.world_size)
         views = {submodel: submodel.layouts(x) for submodel in submodels(description.workload)}
         self._own, self._rows, self._variants = list[Layouts](), list[Ints](), list[int]()
-        self._described = dict[tuple[int, int], Described]()
+        self._described = dict[tuple[int, tuple[int, ...]], Described]()
         for sublayer in description.sublayers:
             view, names = views[sublayer.submodel], (*sublayer.dimensions, "devices")
             rows, row = view.distinct(*names)
@@ -71,10 +73,12 @@ class LayerCosts:
 
     def capped(self, name: str, most: int) -> "LayerCosts":
         """Of the same layouts, with at most this value of a dimension."""
-        x = self.layouts.with_(**{name: np.minimum(self.layouts.column(name), most)})
-        other = LayerCosts(self._timing, self._description, x, self._devices_per_node)
+        other = self._of(self.layouts.with_(**{name: np.minimum(self.layouts.column(name), most)}))
         other.row = other.row[self.row]
         return other
+
+    def _of(self, x: Layouts) -> "LayerCosts":
+        return LayerCosts(self._timing, self._description, x, self._devices_per_node)
 
     @property
     def sublayers(self) -> list[Described]:
@@ -82,7 +86,7 @@ class LayerCosts:
 
     def _describe(self, sublayer: int, rows: Sequence[int]) -> Described:
         # Memory and time mostly lack the same rows.
-        if (key := (sublayer, hash(tuple(rows)))) not in self._described:
+        if (key := (sublayer, tuple(rows))) not in self._described:
             own = self._own[sublayer].take(rows)
             block = self._description.sublayers[sublayer].block(own)
             self._described[key] = Described(block, own.column("devices"))
@@ -120,7 +124,22 @@ class LayerCosts:
     @cached_property
     def footprints(self) -> Footprint:
         """Each field has shape (kinds of layer, rows)."""
+        sizes = self._described_footprints
+        if (excess := self._excess) is None:
+            return sizes
+        plain, x = sizes, self.layouts
+        has_savers = any(map(x.may_have, SAVERS_IN_LAYERS)) or (x.recompute == SELECTIVE).any()
+        if has_savers and not self._description.workload.stack.black_box:
+            others = self._of(x.without("recompute", *SAVERS_IN_LAYERS))
+            plain = Footprint._make(each.take(others.row, 1) for each in others._described_footprints)
+        return corrected(sizes, excess, plain)
 
+    @cached_property
+    def _excess(self) -> Excess | None:
+        return self._description.excess(self.layouts) if isinstance(self._description, Corrected) else None
+
+    @cached_property
+    def _described_footprints(self) -> Footprint:
         def work_out(blocks: dict[int, Described]) -> list[Floats]:
             return [
                 np.array(np.broadcast_arrays(*footprint(b), rows)[:-1], float) for b, rows in blocks.values()
@@ -146,8 +165,21 @@ class LayerCosts:
 
         return self._tables("seconds", work_out)
 
+    def _seconds_by_row(self, sublayer: int) -> Floats:
+        """Shape (passes, terms, rows)."""
+        table = self._by_row(sublayer, self._sublayer_seconds[sublayer])
+        if (excess := self._excess) is not None:
+            place = next(n for n, kind in enumerate(self._description.kinds) if sublayer in kind.sublayers)
+            passes = np.array([excess.forward_s[place], excess.backward_s[place]])
+            table[:, [*range(LOSS + 1), HOST]] *= 1 + passes[:, None]
+            for purpose in PURPOSES:
+                table[:, link_terms(purpose)] *= 1 + getattr(excess, f"{purpose}_bytes")[place]
+        return table
+
     def by_sublayer(self, weights: Floats) -> list[Floats]:
         """Sums of the terms, each of shape (passes, sums, rows). `weights` is (sums, terms)."""
+        if self._excess is not None:
+            return [weights @ self._seconds_by_row(n) for n in range(len(self._own))]
         return [self._by_row(n, weights @ table) for n, table in enumerate(self._sublayer_seconds)]
 
     def weighted_seconds(self, weights: Floats) -> Floats:
@@ -159,7 +191,7 @@ class LayerCosts:
         """The terms of these calls, shape (terms, layouts). `calls` is (kinds of layer, passes, layouts)."""
         total = np.zeros((len(TERMS), len(self.row)))
         for kind, own in zip(self._description.kinds, calls, strict=True):
-            table = sum(self._by_row(n, self._sublayer_seconds[n]) for n in kind.sublayers)
+            table = sum(map(self._seconds_by_row, kind.sublayers))
             add_terms(total, np.asarray(table), self.row, own)
         return total
 

@@ -4,11 +4,13 @@ import numpy as np
 
 from raysearch.job.layouts import Floats
 
+PURPOSES = ("tp", "cp", "ep")
+"""Of the collectives inside a layer."""
 _LINK_PARTS = ("latency", "node", "network")
 # First the device's terms during the pipeline, then the host's, then those that follow the pipeline.
 TERMS = (
     *("matmul", "attention", "memory", "kernel", "narrow matmul", "cast", "loss"),
-    *(f"{purpose} {part}" for purpose in ("tp", "cp", "ep", "pp") for part in _LINK_PARTS),
+    *(f"{purpose} {part}" for purpose in (*PURPOSES, "pp") for part in _LINK_PARTS),
     "contention",
     "swap",
     "host",

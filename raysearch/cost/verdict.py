@@ -9,7 +9,7 @@ import numpy as np
 
 from predictors.likelihood import central_quantile
 from raysearch.cost.own_runs import WholeRun
-from raysearch.job import GIB, FrameworkOptions
+from raysearch.job import GIB
 from raysearch.job.layouts import Floats
 from raysearch.journal.records import Estimate, Verdict
 
@@ -27,12 +27,6 @@ class Peaks(NamedTuple):
     """The prediction with all that the features which are not modelled may save."""
     most: Floats
     """The same with all that they may add."""
-
-
-def reach(options: FrameworkOptions) -> Floats:
-    """The least and the most that ignored features multiply each part of memory by, shape (2, parts)."""
-    ranges = [[each.state, *[each.activations] * 3, (1, 1)] for each in options.ignored]
-    return np.asarray(np.prod([[(1.0, 1.0)] * 5, *ranges], 0)).T
 
 
 def verdict(peaks: Peaks, usable_bytes: float) -> Verdict:

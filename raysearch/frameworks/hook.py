@@ -75,7 +75,10 @@ def _layers(probe: TrainingProbe, by_rank: Sequence[Any]) -> dict[str, Any]:
 def _of_a_stage(ranks: Sequence[Mapping[str, Any]]) -> LayerReport:
     """The most memory that any of its ranks needed, and their mean time."""
     fields = {name: value for name, value in ranks[0].items() if name != "number"}
-    for names, over_ranks in ((("saved_bytes", "peak_bytes"), max), (("forward_s", "backward_s"), statistics.mean)):
+    for names, over_ranks in (
+        (("saved_bytes", "peak_bytes"), max),
+        (("forward_s", "backward_s"), statistics.mean),
+    ):
         for name in filter(fields.__contains__, names):
             fields[name] = over_ranks([rank[name] for rank in ranks if name in rank])
     return LayerReport(**fields)

@@ -2,8 +2,12 @@
 
 import re
 
-from raysearch.frameworks.own_layout import batch_sizes
+from raysearch.errors import InputError
+from raysearch.frameworks.own_layout import as_searched, batch_sizes
+from raysearch.frameworks.rewrite import args_for
+from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
+from raysearch.job.launch import Launch
 
 _CHECKPOINTS = (
     r"(no-)?(save|load)(-.*)?|.*-(save|load)(-(dir|path|interval))?"
@@ -69,3 +73,12 @@ def for_a_trial(args: Arguments, steps: int, real_data: bool) -> Arguments:
     if not data or real_data or needs_real_data(args):
         return args
     return args.without(*data).with_("mock-data").with_("split", "1,0,0")
+
+
+def neutral_layout(launch: Launch, job: Job) -> Layout:
+    """One whose flags stay the same when the script's own layout is edited, where the model allows that."""
+    try:
+        args_for(launch, job.framework, job.workload, Layout())
+    except InputError:
+        return as_searched(Arguments(launch.args, launch.unknowns), job.workload, job.devices)
+    return Layout()

@@ -2,6 +2,7 @@
 
 from raysearch.errors import InputError
 from raysearch.frameworks.allocator import fragmentation
+from raysearch.frameworks.black_box import as_black_box, why_measured_alone
 from raysearch.frameworks.lengths import with_length_doubts
 from raysearch.frameworks.limits import limits
 from raysearch.frameworks.options import options_of
@@ -89,7 +90,9 @@ def _job(
         fix={name: (coded(name, value),) for name, value in features.held.items()} | request.fix,
     )
     version = Version(job.framework, tuple(releases)) if releases else None
-    return job.replace(limits=limits(job, request.launch, request.layout, version, features.flags.words))
+    job = job.replace(limits=limits(job, request.launch, request.layout, version, features.flags.words))
+    reason = why_measured_alone(request.launch, request.black_box)
+    return as_black_box(job, request.launch, reason) if request.launch and reason else job
 
 
 def job_to_run(

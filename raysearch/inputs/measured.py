@@ -322,6 +322,19 @@ class _Learner:
     def _whole_run(self, probe: TrainingProbe, outcome: Outcome, device_name: str) -> Measurement:
         if reason := self._why_too_narrow(probe.workload):
             raise CellError(reason)
+        if (
+            self.workload
+            and self.workload.stack.black_box
+            and job_key(probe.workload) == job_key(self.workload)
+        ):
+            # Its stand-in would say nothing of it.
+            probe, setup = (
+                probe.replace(workload=self.workload),
+                self._setup(device_name, probe.devices_per_node),
+            )
+            return Measurement(setup=setup, probe=probe, outcome=outcome)
+        if box := probe.workload.stack.black_box:
+            raise CellError(f"it is a run of another job, which is a black box, as {box.reason}")
         shared = (
             {flag for each in self.workload.stack.ignored for flag in each.flags} if self.workload else ()
         )

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from raysearch.errors import InputError
 from raysearch.frameworks import mm_shape
+from raysearch.frameworks.architectures import refuse_unreadable
 from raysearch.frameworks.bash.shell import SCRIPT_SUFFIXES
 from raysearch.frameworks.flag_classes import unknown_flags_note
 from raysearch.frameworks.layers import chunks
@@ -21,7 +22,7 @@ from raysearch.frameworks.options import dtype_of
 from raysearch.frameworks.own_layout import batch_sizes, global_batch_size, read_layout, why_refused
 from raysearch.frameworks.reader import WORLD_UNKNOWN, read_launch
 from raysearch.frameworks.secrets import masked
-from raysearch.frameworks.shape import model_fields, refuse_other_architectures
+from raysearch.frameworks.shape import model_fields
 from raysearch.frameworks.versions import framework_of, version_of
 from raysearch.inputs.vocabulary import read_vocabulary
 from raysearch.job import Layout, Model, Workload
@@ -115,7 +116,7 @@ def _fields(launch: Launch, given: Mapping[str, Any], notes: list[str]) -> dict[
     if args.has("mm-model"):
         launch, model, layout = _multimodal(launch, args, world_size)
     else:
-        refuse_other_architectures(launch.entry_point, args)
+        refuse_unreadable(launch.entry_point, args)
         model = _text_model(launch, args, given, unsaid, notes)
         layout = read_layout(args, world_size)
     fields = {

@@ -73,6 +73,11 @@ class Ignored(Value):
         moves_memory = any(abs(factor - 1) > 0.05 for factor in (*self.state, *self.activations))
         return self.doubt <= USUAL_DOUBT / 2 and not moves_memory
 
+    @property
+    def is_of_flags(self) -> bool:
+        """The others are doubts about the data, which no run on a sample of it can settle."""
+        return all("--" in flag[:5] for flag in self.flags)
+
     def __str__(self) -> str:
         return ", ".join(self.flags)
 

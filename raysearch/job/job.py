@@ -1,5 +1,6 @@
 """What is trained, and the question asked about it."""
 
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, get_args
 
@@ -7,6 +8,7 @@ from pydantic import Field, model_validator
 
 from raysearch.job.framework_options import FrameworkOptions
 from raysearch.job.hardware import DeviceKind, Hardware
+from raysearch.job.layer_kinds import SIZES_OF_MIXER
 from raysearch.job.layout import feature_settings
 from raysearch.job.limit import Limit
 from raysearch.job.model import Model
@@ -19,6 +21,7 @@ DTYPE_BYTES = MappingProxyType({"fp32": 4, "bf16": 2, "fp16": 2})
 TORCH_DTYPE_NAMES = MappingProxyType(
     {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 )
+_DEPTH = ("num_layers", "mixers", "mlps", "mtp_layers", "mtp_repeated")
 Devices = Annotated[Size, Field(le=2**17)]
 GlobalBatchSize = Annotated[Size, Field(le=2**20)]
 
@@ -83,9 +86,25 @@ class Workload(Value):
     def grad_bytes(self) -> int:
         return DTYPE_BYTES[self.grad_dtype]
 
+    def has_the_layers_of(self, other: "Workload", any_options: bool = False) -> bool:
+        """Whether the two differ only in their depth and their batch, as a job and its proxy runs do."""
+        is_same_work = (self.seq_length, self.dtype) == (other.seq_length, other.dtype)
+        return is_same_work and (any_options or self.stack == other.stack) and _alike(self.model, other.model)
+
     def micro_batches(self, layout: Any) -> Any:
         """In a step, for a `Layout` or for `Layouts`."""
         return self.global_batch_size // (layout.dp * layout.micro_batch_size)
+
+
+@lru_cache(maxsize=1024)
+def _alike(ours: Model, theirs: Model) -> bool:
+    # A shortened model lacks the sizes of the kinds of layer that it has none of.
+    sizes = ("experts", *SIZES_OF_MIXER.values())
+    lacking = [name for name in sizes if not (getattr(ours, name) and getattr(theirs, name))]
+    left_out: dict[str, Any] = {"experts": {"leading_dense_layers"}} | dict.fromkeys(
+        [*_DEPTH, *lacking], True
+    )
+    return ours.model_dump(exclude=left_out) == theirs.model_dump(exclude=left_out)
 
 
 class Job(Value):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from raysearch.cluster.gang import Gang
 from raysearch.errors import ClusterError
-from raysearch.journal.records import Failure, Measurement, Outcome, Probe, Setup
+from raysearch.journal.records import Failure, Measurement, Outcome, Probe, Setup, TrainingProbe
 from raysearch.profiling.recorder import Recorder
 
 Measure = Callable[[Gang, Sequence[Probe]], Iterator[tuple[Probe, Outcome]]]
@@ -29,8 +29,13 @@ class Backlog:
         measure: Measure,
         finished: Callable[[Probe], None],
         leave_out: Callable[[Gang, str], None],
+        is_refused: Callable[[TrainingProbe], bool] = lambda run: False,
     ) -> None:
-        """`effort_s` holds the probes, in their order, each with a rough time."""
+        """`effort_s` holds the probes, in their order, each with a rough time.
+
+        `is_refused` is asked of each proxy run when its turn comes.
+        """
+        self._is_refused = is_refused
         self._effort_s, self._per_node, self._setup, self._recorder = effort_s, per_node, setup, recorder
         self._measure, self._finished, self._leave_out = measure, finished, leave_out
         self._waiting, self._at_work = list(effort_s), 0
@@ -69,6 +74,8 @@ class Backlog:
     def _take(self, nodes: int, seconds_left: float) -> list[Probe]:
         """Probes of one kind. Tasks shrink towards the end, so that the nodes finish together."""
         self._waiting = [probe for probe in self._waiting if self._effort_s[probe] < seconds_left]
+        while self._waiting and isinstance(run := self._waiting[0], TrainingProbe) and self._is_refused(run):
+            self._finished(self._waiting.pop(0))
         if not self._waiting:
             return []
         kind = self._waiting[0].kind

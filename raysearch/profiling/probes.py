@@ -12,10 +12,11 @@ from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.links import members_by_tier
 from raysearch.cost.timing import Described, Timing
-from raysearch.job import GIB, Job
+from raysearch.job import GIB, Job, Layout
 from raysearch.job.hardware import Tier
 from raysearch.job.layouts import Floats, Layouts
 from raysearch.journal.records import CollectiveKind, CollectiveProbe, OperatorProbe, Probe, TrainingProbe
+from raysearch.profiling.black_box_runs import black_box_runs
 from raysearch.profiling.proxy_runs import shallow_runs
 from raysearch.workload.block import Block
 from raysearch.workload.operators import KINDS
@@ -53,10 +54,21 @@ def choose_probes(
     device_gib: float,
     program: str | None = None,
     trials_follow: bool = False,
+    own: Layout | None = None,
 ) -> Probes:
     """Probes that cover these layouts, of which the best comes first, cut down to what the pool can run."""
-    proxy_runs = shallow_runs(prior, job, layouts, pool.per_node, device_gib, program)
-    if program and trials_follow:
+    like = TrainingProbe(
+        workload=job.workload,
+        layout=Layout(),
+        devices_per_node=pool.per_node,
+        memory_gib=device_gib,
+        program=program,
+    )
+    if is_black_box := job.workload.stack.black_box:
+        proxy_runs = black_box_runs(prior, job, layouts, like, own)
+    else:
+        proxy_runs = shallow_runs(prior, job, layouts, like)
+    if program and trials_follow and not is_black_box:
         step_s = prior.estimate(job.workload, layouts[0]).step_time_s
         proxy_runs = _in_the_time_of_a_trial(proxy_runs, prior, pool, step_s)
     work = prior.costs(job.workload, layouts).all_work()
@@ -132,9 +144,11 @@ def _narrow_products(
     if not found:
         return []
     shapes = _affordable(timing, "linear", precision, np.maximum(np.concatenate(found), 1), budget_bytes)
+    # cuBLAS takes blockwise scales four to a row.
+    side = _SCALED_BLOCK * (4 if precision == "blockwise fp8" else 1)
     return [
         OperatorProbe(op="linear", shape=tuple(map(int, shape)), dtype=precision)
-        for shape in spread_out(np.ceil(shapes / _SCALED_BLOCK) * _SCALED_BLOCK, _NARROW_SHAPES)
+        for shape in spread_out(np.ceil(shapes / side) * side, _NARROW_SHAPES)
     ]
 
 

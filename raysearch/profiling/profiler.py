@@ -140,7 +140,14 @@ class Profiler:
 
         self._workers.why_left_out = why_left_out
 
-    def run(self, probes: Probes, prior: Estimator, trainer: Trainer, budget_share: float = 1) -> None:
+    def run(
+        self,
+        probes: Probes,
+        prior: Estimator,
+        trainer: Trainer,
+        budget_share: float = 1,
+        is_refused: Callable[[TrainingProbe], bool] = lambda run: False,
+    ) -> None:
         """Measure what the journal lacks. The nodes are given back as they run out of work."""
         recorder, workers = self._recorder, self._workers
         self._step_s = {run: prior.estimate_probe(run).step_time_s for run in probes.proxy_runs}
@@ -178,7 +185,9 @@ class Profiler:
 
             def backlog(part: Mapping[Probe, float]) -> Backlog:
                 setup, per_node = self.device.setup, workers.pool.per_node
-                return Backlog(part, per_node, setup, recorder, measure, finished, workers.leave_out)
+                return Backlog(
+                    part, per_node, setup, recorder, measure, finished, workers.leave_out, is_refused
+                )
 
             kept_s = min(_START_S + sum(across.values()), seconds / 2) if across else 0
             workers.serve(backlog(inside), ends_at - kept_s)

@@ -8,7 +8,7 @@ import numpy as np
 from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
 from raysearch.job import Job, Layout
-from raysearch.job.layouts import Layouts
+from raysearch.job.layouts import FULL, Layouts
 from raysearch.job.stages import SPLIT
 from raysearch.journal.records import TrainingProbe
 from raysearch.space.rules import why_illegal, without_idle_settings
@@ -46,62 +46,53 @@ def _parallel_configs(best_first: Layouts, devices: int) -> list[Layout]:
     return sorted(first_rows, key=lambda config: (first_rows[config], -config.ep))
 
 
-def shallow_runs(
-    prior: Estimator,
-    job: Job,
-    best_first: Layouts,
-    devices: int,
-    device_gib: float,
-    program: str | None = None,
-) -> list[TrainingProbe]:
-    """The model shortened to two depths, on all of one node. Every config at one depth comes first."""
-    probes = []
-    largest_batch = int(best_first.micro_batch_size.max())
-    configs, limit_gib = _parallel_configs(best_first, devices), min(device_gib, job.hardware.memory_gib)
+def shallow_run(like: TrainingProbe, layout: Layout, layers_per_stage: int) -> TrainingProbe:
+    """`like` with this layout, these few layers and a few micro-batches."""
+    workload = like.workload.replace(
+        model=like.workload.model.shortened(layers_per_stage * layout.pp),
+        global_batch_size=_MICRO_BATCHES_PER_STAGE * layout.pp * layout.dp * layout.micro_batch_size,
+    )
+    return like.replace(workload=workload, layout=layout)
+
+
+def shallow_runs(prior: Estimator, job: Job, best_first: Layouts, like: TrainingProbe) -> list[TrainingProbe]:
+    """The model shortened to two depths, on all of one node. Every config at one depth comes first.
+
+    `like` has the node, the limit on memory and the program.
+    """
+    probes, largest_batch = [], int(best_first.micro_batch_size.max())
+    leanest = "full" if (best_first.recompute == FULL).any() else "none"
+    configs, kinds = (
+        _parallel_configs(best_first, like.devices_per_node),
+        job.workload.model.layers_for_every_kind,
+    )
     for (depth, batch, zero_stage), config in itertools.product(_DEPTHS, configs):
         can_shard = config.dp * config.cp > 1
         layout = config.replace(
             micro_batch_size=min(batch, largest_batch), zero_stage=zero_stage if can_shard else 0
         )
-        micro_batches = _MICRO_BATCHES_PER_STAGE * layout.pp
-        workload = job.workload.replace(
-            model=job.workload.model.shortened(depth * layout.pp),
-            global_batch_size=micro_batches * layout.dp * layout.micro_batch_size,
-        )
-        lean = layout.replace(micro_batch_size=1, recompute="full", zero_stage=int(can_shard))
-        for choice in (layout, lean):
-            probe = TrainingProbe(
-                workload=workload,
-                layout=choice,
-                devices_per_node=devices,
-                memory_gib=device_gib,
-                program=program,
-            )
-            if not why_illegal(workload, choice) and _fits(prior, probe, limit_gib):
+        lean = layout.replace(micro_batch_size=1, recompute=leanest, zero_stage=int(can_shard))
+        for choice, layers in ((layout, depth * kinds), (layout, depth), (lean, depth)):
+            probe = shallow_run(like, choice, layers)
+            if not why_illegal(probe.workload, choice) and fits(prior, probe, job.hardware.memory_gib):
                 probes.append(probe)
                 break
-    return probes + ([] if program else _sub_models_alone(prior, job, devices, device_gib))
+    return probes + ([] if like.program else _sub_models_alone(prior, job, like))
 
 
-def _sub_models_alone(prior: Estimator, job: Job, devices: int, device_gib: float) -> list[TrainingProbe]:
+def _sub_models_alone(prior: Estimator, job: Job, like: TrainingProbe) -> list[TrainingProbe]:
     """An encoder and a language model, each as a lone rank, so that the fit can tell their costs apart."""
     if not job.workload.model.vision:
         return []
-    apart = Layout(encoder_pp=1, encoder_tp=1, encoder_dp=1)
-    workload = job.workload.replace(
-        model=job.workload.model.shortened(2), global_batch_size=_MICRO_BATCHES_PER_STAGE
-    )
-    probes = [
-        TrainingProbe(
-            workload=workload, layout=apart, devices_per_node=devices, memory_gib=device_gib, fake_rank=rank
-        )
-        for rank in range(2)
-    ]
-    return [probe for probe in probes if _fits(prior, probe, device_gib)]
+    apart = shallow_run(like, Layout(encoder_pp=1, encoder_tp=1, encoder_dp=1), 2)
+    return [probe for rank in range(2) if fits(prior, probe := apart.replace(fake_rank=rank))]
 
 
-def _fits(estimator: Estimator, probe: TrainingProbe, memory_gib: float) -> bool:
-    return estimator.estimate_probe(probe.replace(memory_gib=memory_gib)).fits
+def fits(estimator: Estimator, probe: TrainingProbe, memory_gib: float = math.inf) -> bool:
+    """Within its own limit and this one."""
+    return estimator.estimate_probe(
+        probe.replace(memory_gib=min(probe.memory_gib or math.inf, memory_gib))
+    ).fits
 
 
 def largest_faithful_run(
@@ -141,7 +132,7 @@ def largest_faithful_run(
             options.append(whole.replace(workload=workload, layout=narrow))
             break
     options += _fewer_stages(whole, pool.devices) if program else [_lone_rank(estimator, whole)]
-    return next((probe for probe in options if _fits(estimator, probe, limit_gib)), None)
+    return next((probe for probe in options if fits(estimator, probe)), None)
 
 
 def _lone_rank(estimator: Estimator, whole: TrainingProbe) -> TrainingProbe:

@@ -13,8 +13,8 @@ from raysearch.frameworks.hook import START, WARM_UP_STEPS, events, hook_files, 
 from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
 from raysearch.frameworks.rewrite import args_for, require_known, variables_for
 from raysearch.frameworks.secrets import Secrets, masked
-from raysearch.frameworks.trial_args import exit_interval, for_a_trial, needs_real_data
-from raysearch.job import GIB, Job, Layout, Workload
+from raysearch.frameworks.trial_args import exit_interval, for_a_trial, needs_real_data, neutral_layout
+from raysearch.job import GIB, Job, Workload
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
 from raysearch.job.layout import feature_settings
@@ -36,10 +36,14 @@ class ScriptTrainer(Trainer):
     profile_ranks: tuple[int, ...]
     profile_steps: tuple[int, ...]
 
+    @property
+    def neutral_run(self) -> TrainingProbe:
+        """Editing the script's own layout does not make it another program."""
+        layout = neutral_layout(self.launch, self.job)
+        return TrainingProbe(workload=self.job.workload, layout=layout, devices_per_node=1)
+
     def identified(self, device: Ready) -> Trainer:
-        # Under one layout, so that editing the script's own does not make it another program.
-        neutral = TrainingProbe(workload=self.job.workload, layout=Layout(), devices_per_node=1)
-        flags = sorted(Arguments(self._args(neutral, 1)).by_flag())
+        flags = sorted(Arguments(self._args(self.neutral_run, 1)).by_flag())
         variables = {k: v for k, v in self.launch.variables.items() if k not in self.launch.secrets}
         parts = (device.code_digest, flags, variables, self.launch.setup)
         return replace(self, program=hashlib.sha256(repr(parts).encode()).hexdigest()[:16])
@@ -148,5 +152,5 @@ def trainer_for(settings: RankSettings, job: Job) -> Trainer:
         profile_ranks=settings.profile_ranks or ((0,) if settings.profile_steps else ()),
         profile_steps=settings.profile_steps,
     )
-    trainer.command_line(TrainingProbe(workload=job.workload, layout=Layout(), devices_per_node=1), 0, 1)
+    trainer.command_line(trainer.neutral_run, 0, 1)
     return trainer

@@ -37,7 +37,8 @@ class Tracer:
 
         What disturbs every attempt is part of the program, so its step times count. Its kernels' do not.
         """
-        if not self._works:
+        # The hook times a black box's layers, and a profile would only disturb that.
+        if not self._works or run.workload.stack.black_box:
             return train("proxy run")[0], []
         for left in reversed(range(_ATTEMPTS)):
             outcome, files = train("traced proxy run")

@@ -102,8 +102,9 @@ def job_sentence(result: Result) -> str:
     fitting = (
         f"about {float(f'{space.fitting:.2g}'):,.0f}" if space.fitting_is_estimate else f"{space.fitting:,}"
     )
+    name = f"{job.name}, a black box," if result.black_box else job.name
     return (
-        f"{job.name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
+        f"{name} on {job.devices} x {hardware.name} ({figure(hardware.memory_gib)} GiB), "
         f"{workload.dtype}{narrow}, sequence {workload.seq_length}, "
         f"global batch {workload.global_batch_size}: {space.legal:,} legal layouts, {fitting} fit"
     )

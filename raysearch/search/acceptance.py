@@ -19,6 +19,7 @@ from raysearch.search.capacity import sample
 from raysearch.search.ranking import Ranking, sort_candidates
 from raysearch.search.shortlist import shortlist
 from raysearch.space.dimensions import DIMENSIONS
+from raysearch.space.learned import as_learned
 from raysearch.space.legal import Space
 from raysearch.space.limits import within_limits
 
@@ -45,7 +46,7 @@ class Acceptance:
         self._launch, self._python, self._job = settings.launch, settings.interpreter, space.job
         self._top, self._run, self._left_s = top, run, left_s
         self.space = space
-        """Without the settings that are refused in every layout."""
+        """Without the settings that are refused in every layout, or that the runs rule out."""
         self._own = Answer(verdict="none")
         self._answers: dict[Layout, Answer] = {}
         self._ruled_out: list[str] = []
@@ -77,6 +78,7 @@ class Acceptance:
         self, estimator: Estimator, runs: Sequence[Measurement] = (), baseline: Layout | None = None
     ) -> Ranking:
         """With the next layout in place of each finalist that is refused. Raises if none is left."""
+        self.space = as_learned(self.space, estimator.evidence, baseline)
         ranking = self._ranking(estimator, runs, baseline)
         for asked in range(_ROUNDS):
             if not (finalists := self._open(self._finalists_of(ranking))):

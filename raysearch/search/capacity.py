@@ -108,6 +108,8 @@ def nothing_fits(estimator: Estimator, job: Job) -> NothingFitsError:
 def prior_if_it_may_fit(job: Job) -> Estimator:
     """The preset's estimator. Raises NothingFitsError for a job that is not worth profiling."""
     prior = Estimator(job.hardware, job.workload.dtype)
+    if job.workload.stack.black_box:
+        return prior
     layout, _ = leanest(prior, job)
     least_gib = layout and prior.estimate(job.workload, layout).peak_allocated_low_gib
     if not least_gib or least_gib * GIB > _HOPELESS * job.hardware.usable_bytes():

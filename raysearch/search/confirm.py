@@ -87,6 +87,8 @@ def confirm_memory(
     estimator: Estimator, job: Job, count: int | None, best_first: Sequence[Layout]
 ) -> Confirmed:
     """Trace the first `count`. With None, those of the first three that come close to the limit."""
+    if job.workload.stack.black_box:
+        return Confirmed(notes=("a shape-only step cannot confirm a black box's memory",) if count else ())
     usable_gib = job.hardware.usable_bytes() / GIB
     finalists = best_first[: _FINALISTS if count is None else count]
     predicted = {layout: estimator.estimate(job.workload, layout).peak_allocated_gib for layout in finalists}

@@ -15,6 +15,7 @@ from raysearch.search.listed_stages import with_listed_stages
 from raysearch.search.ranking import last_resort, predicted_standings, recorded_layouts, standings_after
 from raysearch.search.shortlist import family, shortlist
 from raysearch.space.fix import allowed_by_fix
+from raysearch.space.learned import as_learned
 from raysearch.space.legal import Space
 
 _CONSIDERED = 64
@@ -32,7 +33,8 @@ class Guide:
         program: str | None = None,
     ) -> None:
         """`estimator` is fitted to `evidence`, in which earlier validations of this job count as done."""
-        self.estimator, self.job, self._space, self.program = estimator, space.job, space, program
+        self.estimator, self.job, self.program = estimator, space.job, program
+        self._space = as_learned(space, evidence, baseline)
         self.baseline = baseline
         """The user's own layout, which runs first and as it is."""
         self._evidence = list(evidence)
@@ -61,6 +63,7 @@ class Guide:
     def observe(self, run: Measurement) -> None:
         self.runs.append(run)
         self._evidence.append(run)
+        self._space = as_learned(self._space, self._evidence, self.baseline)
         self._refit()
 
     def _refit(self) -> None:

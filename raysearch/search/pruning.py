@@ -25,7 +25,6 @@ from raysearch.schedules import PIPELINE, schedule_of
 from raysearch.schedules.paired import has_pairs
 from raysearch.space.legal import Space
 from raysearch.workload.builder import Builder
-from raysearch.workload.description import describe
 from raysearch.workload.optimizer import parameter_state
 
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 50_000, 30_000
@@ -76,7 +75,7 @@ class _Needs(NamedTuple):
 class Pruner:
     def __init__(self, estimator: Estimator, space: Space) -> None:
         self._estimator, self._space, self._workload = estimator, space, space.job.workload
-        self._description = description = describe(self._workload)
+        self.description = description = estimator.corrections.description(self._workload)
         totals, configs = description.before[:, -1], space.parallel_configs
         self._kinds = {
             sub: (
@@ -108,7 +107,7 @@ class Pruner:
 
     def can_reach(self, rows: Rows, step_s: float) -> Mask:
         """Which rows may have a layout that fits and takes at most `step_s`."""
-        totals, needs = self._description.before[:, -1], self._needs(rows, step_s)
+        totals, needs = self.description.before[:, -1], self._needs(rows, step_s)
         found = np.ones(len(rows.cell), bool)
         for submodel, (_, kind, _) in self._kinds.items():
             room = self._room(rows, step_s, needs, submodel)
@@ -124,7 +123,7 @@ class Pruner:
             found &= (room[stages.index] >= counts[kind, ..., None]).all(0)
         if self._workload.model.layers_for_every_kind > 1:
             language, (split, row) = next(iter(self._kinds)), np.nonzero(found)
-            body, budget = self._description.of(language, "body"), self._budget(rows, step_s, needs, language)
+            body, budget = self.description.of(language, "body"), self._budget(rows, step_s, needs, language)
             found[split, row] = _holds(
                 _Budget._make(each[stages.index[:, split], row] for each in budget),
                 _Needs._make(each[body][:, row] for each in needs),
@@ -211,7 +210,7 @@ class Pruner:
         cells, tables = np.flatnonzero(used), []
         for part in np.array_split(cells, 1 + len(cells) // _CELLS_AT_ONCE):
             x = self._cells.take(part).with_(**savers)
-            costs = LayerCosts(timing, self._description, x, per_node, self._open)
+            costs = LayerCosts(timing, self.description, x, per_node, self._open)
             tables.append(function(costs).take(costs.row, -1))
         return np.asarray(np.concatenate(tables, -1).take(used.cumsum() - 1, -1))
 
@@ -226,7 +225,7 @@ class Pruner:
         for submodel in filter(self._may_recompute, self._kinds):
             b, body = (
                 Builder(submodel.workload, submodel.layouts(costs.layouts)),
-                self._description.of(submodel, "body"),
+                self.description.of(submodel, "body"),
             )
             least[body] = np.minimum(b.hidden * b.element_bytes, least[body])
         frozen = np.array([sizes.frozen_parameters, sizes.frozen_expert_parameters])
@@ -250,11 +249,11 @@ class Pruner:
                 parameter_state(self._workload, x, n, trained) for trained in (True, False) for n in copies
             )
             found[submodel] = [block.bytes("persistent") + np.zeros(len(x)) for block in blocks]
-        return np.array([found[kind.submodel] for kind in self._description.kinds])
+        return np.array([found[kind.submodel] for kind in self.description.kinds])
 
     def _layer_seconds(self, costs: LayerCosts) -> Floats:
         """Each kind of layer's time, then each one's recompute's, and last the whole model's."""
-        hardware, totals = self._estimator.hardware, self._description.before[:, -1]
+        hardware, totals = self._estimator.hardware, self.description.before[:, -1]
         weights = self._estimator.step_time.multipliers_
         seconds = costs.weighted_seconds(sides(weights))
         if (paired := has_pairs(costs.layouts)).any():

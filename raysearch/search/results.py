@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from raysearch.cost.estimator import Estimator
+from raysearch.cost.provenance import assumptions
 from raysearch.frameworks.flags import framework_args
 from raysearch.job import GIB, Job, Layout
 from raysearch.job.launch import Launch
@@ -18,17 +19,19 @@ from raysearch.journal.store import log_path
 from raysearch.search.agreement import agreements
 from raysearch.search.capacity import fitting, nothing_fits
 from raysearch.search.confirm import Confirmed
-from raysearch.search.gain import Gains
+from raysearch.search.gain import LARGE_GAIN, Gains
+from raysearch.search.measured_layers import notes_on_layers
 from raysearch.search.ranking import Ranking, Standing
 from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.fix import allowed_by_fix
+from raysearch.space.learned import as_learned
 from raysearch.space.legal import Space
 from raysearch.workload.description import model_flops
 
 # Two step times differ if they are this many standard errors apart: a two-sided 90% test.
 _TIE_SIGMAS = 1.645
 _MOST_TRIED_FOR_A_GAIN, _MOST_NOTES = 20, 5
-_WORTH_SAYING, _LARGE_GAIN = 1.01, 1.3
+_WORTH_SAYING = 1.01
 # A recorded run gets a note if it ran out of memory although it was expected to need less than this many
 # times the limit, or if it was this many times slower, or fuller, than expected.
 _NEAR_THE_LIMIT, _MUCH_SLOWER, _MUCH_FULLER = 1.25, 1.25, 1.5
@@ -97,7 +100,7 @@ def _candidates(
             args=tuple(framework_args(job.framework, workload, standing.layout)),
             expected_step_time_s=standing.step_time_s,
             tokens_per_s=standing.step_time_s and tokens_per_step(workload) / standing.step_time_s,
-            mfu=standing.step_time_s and ideal_s / standing.step_time_s,
+            mfu=None if workload.stack.black_box else standing.step_time_s and ideal_s / standing.step_time_s,
             ties_with_best=ties(standing),
         )
         for standing in standings
@@ -166,7 +169,7 @@ def _baseline(
         crashed_rivals=crashed_rivals,
         unclaimed_speedup=unclaimed,
         both_timed=best.was_timed and own.was_timed,
-        gain_parts=gains.parts(best.layout, own.layout) if speedup > _LARGE_GAIN else (),
+        gain_parts=gains.parts(best.layout, own.layout) if speedup > LARGE_GAIN else (),
     )
 
 
@@ -192,19 +195,6 @@ def _overruled(estimator: Estimator, job: Job, tried: set[Layout]) -> Iterator[s
             )
 
 
-def _of_precision(estimator: Estimator, job: Job) -> tuple[str, ...]:
-    if not job.workload.is_narrow:
-        return ()
-    precision = job.workload.precision
-    tflops = estimator.timing.peak_flops(precision) / 1e12
-    notes = [
-        f"MFU is of the {precision} peak, {tflops:,.0f} TFLOP/s, though attention and the logits are wider"
-    ]
-    if "operators" in estimator.probed and "narrow products" not in estimator.probed:
-        notes.append(f"no product was probed in {precision}, so its gain over 16 bits is the preset's")
-    return tuple(notes)
-
-
 def basis(estimator: Estimator) -> Basis:
     def source(cause: str) -> Source:
         return "measured" if cause in estimator.probed else "preset"
@@ -228,7 +218,9 @@ def as_result(
     work_dir: Path | None = None,
 ) -> Result:
     """The winner is the fastest that was seen to run, if any was. Every run is listed, failed ones last."""
-    job, own, traced, stack = space.job, ranking.own, confirmed.traced, space.job.workload.stack
+    own, own_layout = ranking.own, ranking.own.layout if ranking.own else None
+    space = as_learned(space, estimator.evidence, own_layout)
+    job, traced, stack = space.job, confirmed.traced, space.job.workload.stack
     failed = [each for each in ranking.standings if not each.step_time_s]
     usable = [
         each
@@ -247,7 +239,7 @@ def as_result(
     crashed = sum(each is not own and bool(each.run and not each.run.settled) for each in failed)
     tried = {each.layout for each in (*ranking.standings, own) if each and each.run}
     agreed, (count, is_estimate) = (
-        agreements(ranking.runs, own.layout if own else None),
+        agreements(ranking.runs, own_layout),
         fitting(estimator, space),
     )
     return Result(
@@ -263,8 +255,10 @@ def as_result(
             for each in _candidates(estimator, job, shown, work_dir)
         ),
         basis=basis(estimator),
+        black_box=stack.black_box and stack.black_box.reason,
         baseline=own and _baseline(gains, shown, own, crashed, work_dir),
-        notes=_of_precision(estimator, job)
+        notes=notes_on_layers(estimator, job, own_layout)
+        + tuple(assumptions(estimator, job))
         + confirmed.notes
         + tuple(islice(_overruled(estimator, job, tried), _MOST_NOTES)),
         not_modelled=[flag for each in stack.ignored for flag in each.flags] or stack.unmodelled,

@@ -24,7 +24,6 @@ from raysearch.search.stage_balancing import balanced
 from raysearch.space.dimensions import CHOSEN_TO_FIT
 from raysearch.space.fix import allowed_splits
 from raysearch.space.legal import Space, ranges
-from raysearch.workload.description import describe
 
 # Uneven stages need other flags and another checkpoint, so they have to gain something.
 _UNEVEN_PENALTY = 1.001
@@ -128,7 +127,7 @@ def _newly_within(pruner: Pruner, space: Space, rows: Rows, last_s: float, ceili
         return [layouts(np.flatnonzero(~had_chance))[1].with_(to_balance=1)]
     if not len(options):
         return []
-    stages = Stages(describe(space.job.workload), options)
+    stages = Stages(pruner.description, options)
     found = []
     for own in np.array_split(
         np.arange(len(had_chance)), 1 + had_chance.size * stages.index.size // _COMPARED_AT_ONCE

@@ -17,6 +17,8 @@ class Feature(Dimension):
     """If not, it stays as the user set it, in `FrameworkOptions.features`, and every layout has it."""
     changes_training: ClassVar[bool] = False
     """Whether it changes more than rounding. Such a feature is never searched."""
+    is_off_in_trials: ClassVar[bool] = False
+    """Whether trials and proxy runs go without its flag, so that their memory lacks what it adds."""
     comes_before_savers: ClassVar[bool] = False
     """Whether it changes the tensors that savers drop or move."""
     not_modelled_with: ClassVar[tuple[str, ...]] = ()

@@ -25,6 +25,9 @@ FEATURES = tuple(
 )
 """In the order in which they are chosen and applied."""
 SAVERS = tuple(each for each in FEATURES if isinstance(each, Saver))
+IN_LAYERS = tuple(f for f in FEATURES if f.searched and f.acts_on and "optimizer state" not in f.acts_on)
+"""The searched features that change what a layer does."""
+SAVERS_IN_LAYERS = tuple(each.name for each in IN_LAYERS if isinstance(each, Saver))
 LAYER_COUNTS = tuple(each for each in FEATURES if isinstance(each, LayerCount))
 _SEARCHED = [each for each in FEATURES if each.searched and not isinstance(each, LayerCount)]
 

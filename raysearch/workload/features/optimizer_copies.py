@@ -49,6 +49,7 @@ class HighAvailability(Feature):
 
     name = "high_availability"
     spelling = {"mindspeed": "enable-high-availability"}
+    is_off_in_trials = True
     also_reads = ("distributed-optimizer-no-replica",)
 
     def read(self, args: Arguments, layout: Layout) -> int:

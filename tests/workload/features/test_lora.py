@@ -8,6 +8,7 @@ from raysearch.inputs.request import read_request
 from raysearch.job import Layout
 from raysearch.job.arguments import Arguments
 from raysearch.job.layouts import Layouts
+from raysearch.journal.records import TrainingProbe
 from raysearch.profiling.proxy_runs import shallow_runs
 from raysearch.workload.description import model_flops
 from tests.ascend_jobs import DENSE, EXPERTS, estimate, job_of
@@ -84,7 +85,10 @@ def test_a_proxy_run_keeps_the_adapters_and_the_users_data(tmp_path):
     job = job_of(tmp_path, f"{SHORT} {flags}")
     request, _ = read_request([str(tmp_path / "train.sh")], {"global_batch_size": 32})
     best_first = Layouts.of([Layout(dp=4, tp=2, sequence_parallel=True)])
-    probes = shallow_runs(Estimator(job.hardware, "bf16"), job, best_first, 8, 61, program="script")
+    like = TrainingProbe(
+        workload=job.workload, layout=Layout(), devices_per_node=8, memory_gib=61, program="a"
+    )
+    probes = shallow_runs(Estimator(job.hardware, "bf16"), job, best_first, like)
     assert len(probes) == 4
     for probe in probes:
         args = Arguments(args_for(request.launch, job.framework, probe.workload, probe.layout))
