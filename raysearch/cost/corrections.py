@@ -16,7 +16,7 @@ from raysearch.job import Workload
 from raysearch.job.layer_kinds import repeated, shortest_pattern
 from raysearch.job.layouts import Floats, Layouts
 from raysearch.journal.records import Measurement, TrainingProbe, TrainingReport
-from raysearch.workload.corrected import Anchors, Corrected, Excess, places
+from raysearch.workload.corrected import Anchors, Corrected, Excess
 from raysearch.workload.description import Description, Layer, describe
 
 # The fit of whole runs takes up what lies within these.
@@ -123,7 +123,7 @@ class Corrections:
         is_taken = np.isin(Excess._fields, wrong) | is_black_box
         excess = np.reshape([each.excess for each in own], (-1, len(Excess._fields))).T
         return Anchors(
-            places(Layouts.of(each.layout for each in own)),
+            Layouts.of(each.layout for each in own),
             _OTHER_KIND * np.array([(each.name != layer.name) + (each.kind != kind) for each in own]),
             np.where(is_taken[:, None], excess, np.nan),
         )

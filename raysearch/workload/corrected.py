@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -29,32 +30,36 @@ class Excess(NamedTuple):
     ep_bytes: Num
 
 
-def places(x: Layouts) -> Floats:
+def _places(x: Layouts) -> Floats:
     """Shape (layouts, coordinates). A run counts e times less for each unit of distance.
 
     Nothing says how an unknown layer is split, so a run at the same tp outweighs all others.
     """
     split = [8 * np.log2(x.tp), 8 * x.sequence_parallel, 4 * x.cp_method]
-    spread = [2 * np.log2(size) for size in (x.cp, x.ep, x.expert_tp)]
-    return np.column_stack([*split, *spread, np.log2(x.micro_batch_size) / 2])
+    return np.column_stack([*split, *(2 * np.log2(size) for size in (x.cp, x.ep, x.expert_tp))])
 
 
-class Anchors(NamedTuple):
+class Anchors:
     """The measurements that bear on one kind of layer."""
 
-    places: Floats
-    """Shape (measurements, coordinates)."""
-    remoteness: Floats
-    """A further distance for each, if it is of another kind."""
-    excess: Floats
-    """Shape (fields of Excess, measurements)."""
+    def __init__(self, x: Layouts, remoteness: Floats, excess: Floats) -> None:
+        """`remoteness` is a further distance for those of other kinds. `excess` is (fields, measurements)."""
+        self._places, self._remoteness, self._is_known = _places(x), remoteness, np.isfinite(excess)
+        # Part of a layer's memory does not grow with the micro-batch. Two sizes in one place show how much.
+        share, self._fixed = 1 / x.micro_batch_size, np.zeros_like(excess)
+        _, group = np.unique(np.column_stack([self._places, remoteness]), axis=0, return_inverse=True)
+        for field, number in product(map(Excess._fields.index, ("saved_bytes", "peak_bytes")), set(group.flat)):
+            own = (group.ravel() == number) & self._is_known[field]
+            if len(set(share[own])) > 1:
+                self._fixed[field, own] = max(np.polyfit(share[own], excess[field, own], 1)[0], 0)
+        self._growing = np.nan_to_num(excess) - self._fixed * share
 
     def at(self, x: Layouts) -> Floats:
-        """The mean of the nearest, shape (fields of Excess, layouts). 0 for what none has measured."""
-        distance = np.abs(places(x) - self.places[:, None]).sum(2) + self.remoteness[:, None]
-        weights = np.exp(-distance)
-        total = np.isfinite(self.excess) @ weights
-        return np.asarray(np.nan_to_num(self.excess) @ weights / np.where(total > 0, total, 1))
+        """The mean of the nearest, shape (fields, layouts). 0 for what none has measured."""
+        weights = np.exp(-np.abs(_places(x) - self._places[:, None]).sum(2) - self._remoteness[:, None])
+        total = self._is_known @ weights
+        excess = self._growing @ weights + self._fixed @ weights / x.micro_batch_size
+        return np.asarray(np.maximum(excess / np.where(total > 0, total, 1), -1))
 
 
 @dataclass(frozen=True)
