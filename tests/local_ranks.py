@@ -37,7 +37,9 @@ class LocalRanks:
                     process.kill()
             read = [[Path(folder, f"{n}.{end}").read_text() for end in ("events", "log")] for n in range(2)]
         ranks = [RankEnd(exits[n], tuple(lines.splitlines()), log) for n, (lines, log) in enumerate(read)]
-        diagnosis = any(exits) and classify({n: log for n, (_, log) in enumerate(read)}, dict(enumerate(exits)))
+        diagnosis = any(exits) and classify(
+            {n: log for n, (_, log) in enumerate(read)}, dict(enumerate(exits))
+        )
         return Ended(tuple(ranks), diagnosis.failure() if diagnosis else None, {})
 
     def _start(self, command, env, stem, rank):

@@ -177,7 +177,7 @@ def _backward_pass(c: Costs, submodel: SubModel, chunks: Ints, present: Floats) 
     for k in body:
         layer_peak = np.maximum(layer_peak, present[k] * peak[k])
         layer_saved = layer_saved + present[k] * (saved[k] - layer_saved)
-    if submodel.model.layers_for_every_kind > 1:
+    if c.description.is_hybrid and not submodel.vision:
         # Where kinds of layer take turns, any may be the stage's last.
         layer_saved = layer_peak - np.max([present[k] * (peak[k] - saved[k]) for k in body], 0)
     remade = (recomputed == np.maximum(layers, 1)) * (layer_saved + unspared + hidden)

@@ -21,7 +21,7 @@ def with_uneven_chunks(c: Costs, depth: Floats, saved_bytes: Floats, input_bytes
     """
     x = c.layouts
     is_listed = (x.lists_stages & (x.vpp > 1)) | x.recomputed_layers.any(1) | (x.column("dualpipev") > 0)
-    listed = np.flatnonzero(is_listed | ((x.vpp > 1) & (c.workload.model.layers_for_every_kind > 1)))
+    listed = np.flatnonzero(is_listed | ((x.vpp > 1) & c.description.is_hybrid))
     if c.workload.model.vision or not len(listed):
         return depth
     depth, input_bytes = depth.copy(), np.broadcast_to(input_bytes, len(x))

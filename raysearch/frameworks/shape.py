@@ -4,18 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raysearch.errors import InputError
-from raysearch.frameworks.architectures import llm_spec, refuse_unreadable, why_black_box
+from raysearch.frameworks.architectures import llm_spec
 from raysearch.frameworks.hybrid import is_hybrid, read_pattern
 from raysearch.frameworks.layer_patterns import INTERVAL, has_latent_attention, layer_kinds, window_of
 from raysearch.frameworks.switches import switched_on
 from raysearch.job.arguments import Arguments
 from raysearch.job.layer_kinds import SIZES_OF_MIXER, LayerKind, Mlp
-
-
-def refuse_other_architectures(entry_point: str, args: Arguments) -> None:
-    refuse_unreadable(entry_point, args)
-    if (reason := why_black_box(entry_point, args)) and "a spec of its own" not in reason:
-        raise InputError(f"{reason}, an architecture that raysearch does not model")
 
 
 def _required(args: Arguments, flag: str) -> int:

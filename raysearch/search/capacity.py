@@ -58,8 +58,11 @@ def likely_layouts(prior: Estimator, space: Space) -> Layouts:
 def leanest(estimator: Estimator, job: Job) -> tuple[Layout | None, float]:
     """The legal layout that needs the least memory, and its upper bound in bytes."""
     lean = {name: (0,) for name, dimension in DIMENSIONS.items() if not dimension.changes_memory}
-    lean |= {"recompute": (FULL,), "vpp": (1,), "micro_batch_size": (1,)}
-    space = Space(job.replace(fix=lean | job.fix))
+    lean |= {"vpp": (1,), "micro_batch_size": (1,)}
+    space = Space(job.replace(fix=lean | {"recompute": (FULL,)} | job.fix))
+    if not space.count:
+        # Some models cannot recompute whole layers.
+        space = Space(job.replace(fix=lean | job.fix))
     layouts = Savers(estimator, space).leanest(with_fixed_ends(job, space.layouts()))
     if not len(layouts):
         return None, math.inf

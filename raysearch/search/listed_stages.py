@@ -167,7 +167,7 @@ def _proposals(estimator: Estimator, job: Job, leaders: Sequence[Layout]) -> dic
         x: starts[each.layout] for each, part in zip(around, parts, strict=True) for x in each.promising(part)
     }
     found |= {x: leader for leader in leaders for x in _every_split(job, leader)}
-    if job.workload.model.layers_for_every_kind > 1:
+    if costs.description.is_hybrid:
         found |= {
             x: leader
             for start, leader in starts.items()

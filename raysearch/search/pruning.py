@@ -121,7 +121,7 @@ class Pruner:
         for submodel, (_, kind, _) in self._kinds.items():
             room = self._room(rows, step_s, needs, submodel)
             found &= (room[stages.index] >= counts[kind, ..., None]).all(0)
-        if self._workload.model.layers_for_every_kind > 1:
+        if self.description.is_hybrid:
             language, (split, row) = next(iter(self._kinds)), np.nonzero(found)
             body, budget = self.description.of(language, "body"), self._budget(rows, step_s, needs, language)
             found[split, row] = _holds(

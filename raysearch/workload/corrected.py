@@ -48,7 +48,9 @@ class Anchors:
         # Part of a layer's memory does not grow with the micro-batch. Two sizes in one place show how much.
         share, self._fixed = 1 / x.micro_batch_size, np.zeros_like(excess)
         _, group = np.unique(np.column_stack([self._places, remoteness]), axis=0, return_inverse=True)
-        for field, number in product(map(Excess._fields.index, ("saved_bytes", "peak_bytes")), set(group.flat)):
+        for field, number in product(
+            map(Excess._fields.index, ("saved_bytes", "peak_bytes")), set(group.flat)
+        ):
             own = (group.ravel() == number) & self._is_known[field]
             if len(set(share[own])) > 1:
                 self._fixed[field, own] = max(np.polyfit(share[own], excess[field, own], 1)[0], 0)
@@ -68,6 +70,10 @@ class Corrected(Description):
 
     anchors: Sequence[Anchors]
     """For each kind."""
+
+    @property
+    def is_hybrid(self) -> bool:
+        return super().is_hybrid or len({kind.name for kind in self.kinds}) < len(self.kinds)
 
     def excess(self, x: Layouts) -> Excess:
         """Each field has shape (kinds, layouts)."""

@@ -174,6 +174,11 @@ class Description:
     before: Floats
     """How many of each kind the first n layers have, shape (kinds, layers + 1). An encoder's come first."""
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether kinds of layer take turns, apart from leading dense ones."""
+        return self.workload.model.layers_for_every_kind > 1
+
     def of(self, submodel: SubModel, role: str) -> list[int]:
         """Places in `kinds`."""
         return [n for n, kind in enumerate(self.kinds) if kind.submodel is submodel and kind.role == role]
