@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from raysearch import api
-from raysearch.errors import InputError
+from raysearch.errors import InputError, NothingFitsError
 from raysearch.inputs.families.default_sizes import DEFAULT_SIZES
 from raysearch.inputs.families.language import LANGUAGE_FAMILIES
 from raysearch.inputs.model_config import read_model
@@ -266,3 +266,17 @@ def test_inspect_counts_each_kind_of_layer(tmp_path):
     assert api.inspect(config)["layers"] == {"mamba": 3, "experts": 3, "attention": 1}
     layers = api.inspect(CASES / "family-gpt-oss.json")["layers"]
     assert layers == {"sliding-window attention + experts": 12, "attention + experts": 12}
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "nemotron_h, experts", "glm_moe_dsa", "mamba2"])
+@pytest.mark.parametrize("hardware", ["ascend-910b", "h100"])
+def test_a_config_with_several_kinds_of_layer_is_planned(tmp_path, name, hardware):
+    (config := tmp_path / "config.json").write_text(json.dumps(SMALL[name].config))
+    result = api.plan(config, hardware=hardware, devices=2, seq_length=128, global_batch_size=4)
+    assert result.candidates[0].predicted.fits
+
+
+def test_a_stack_without_full_recompute_is_told_how_many_devices_it_needs(tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_h", **NEMOTRON_H}))
+    with pytest.raises(NothingFitsError, match=r"The closest \(.*tp=4.*It fits on \d+ devices"):
+        api.plan(config, hardware="ascend-910b", devices=4, seq_length=1024, global_batch_size=64)
