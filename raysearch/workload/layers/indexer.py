@@ -47,14 +47,15 @@ def choose_keys(b: Builder, sizes: SparseAttention, scored: Scored, fused: bool)
         b.operator("attention", shape, Calls(forward=1 / 2))
         b.elementwise(fp32 * (pairs + scored.rows * scored.chosen))
         return
-    shape = (batch, heads * scored.rows / batch, width, scored.keys)
-    b.activation_product(shape, precision="fp32", gradients=2 * b.trained)
+    product = (batch, heads * scored.rows / batch, width, scored.keys)
+    b.activation_product(product, precision="fp32", gradients=2 * b.trained)
     # ReLU, the heads' weights and their sum. Then the mask and the choice.
     b.elementwise(5 / 3 * fp32 * heads * pairs, 3 * fp32 * heads * pairs * b.trained, count=3)
     b.elementwise(2 * fp32 * pairs, count=4)
     b.save(b.tensor("index queries in fp32", scored.rows * heads * width, "fp32"), b.trained)
     b.save(b.tensor("index scores", heads * pairs, "fp32"), b.trained)
-    b.temporary((2 if b.trained else 3) * fp32 * heads * pairs + b.hidden)
+    # Two products are alive beside the scores. torch_npu also writes out the gradient of their sum.
+    b.temporary((2 if b.trained and not b.npu else 3) * fp32 * heads * pairs + b.hidden)
 
 
 def _project(b: Builder, sizes: SparseAttention, scored: Scored) -> None:
@@ -96,7 +97,9 @@ def fused_loss(b: Builder, sizes: SparseAttention, scored: Scored, width: int) -
     b.operator("batched_matmul", (scored.rows, heads, width, scored.attended), _ONCE)
     b.operator("batched_matmul", (scored.rows, *index, scored.attended), _ONCE._replace(input_gradient=2))
     b.save(b.tensor("index gradients", scored.rows * index[0] * index[1]), b.trained)
-    b.temporary(2 * queries.elements * (b.tp > 1) + scored.rows * index[0] * index[1] + b.hidden)
+    # They are gathered and then put in order, while the rank's own are still held in their first order too.
+    held = queries.elements * (2 * (b.tp > 1) + 1 / b.tp)
+    b.temporary(held + scored.rows * index[0] * index[1] + b.hidden)
 
 
 def unfused_loss(b: Builder, scored: Scored, heads: Num, width: int) -> None:
