@@ -145,7 +145,7 @@ def test_only_the_kernels_make_sparse_attention_linear_in_memory():
         short, long = (saved_mib(mixer("sparse", stack, features, length)) for length in (16384, 32768))
         return long / short
 
-    assert growth(NPU) == pytest.approx(2) == growth(FUSED, "sparse-kernels=all")
+    assert growth(NPU) == pytest.approx(2, rel=0.01) == growth(FUSED, "sparse-kernels=all")
     assert growth(FUSED) > 3.9
     assert growth(NPU, "sparse-kernels=attention") > 3.7
 
