@@ -12,6 +12,7 @@ from raysearch.space.fix import read_fix, read_layout
 from raysearch.space.legal import Space, require_space
 from raysearch.space.rules import RULES, why_illegal
 from tests.models import DEEPSEEK, FUSED, LLAMA, LLAMA_8B, MIXTRAL, job, large_job, workload
+from tests.workload.mixer_models import DELTA_NET, LONGCAT, MAMBA, SPARSE
 
 
 def test_the_space_is_what_the_rules_written_out_by_hand_allow():
@@ -96,6 +97,15 @@ REFUSALS = [
     (LLAMA, {"pp": 2, "recompute": "full", "recomputed_layers": (3, 1)}, "too few layers to recompute 3+1"),
     (LLAMA, {"features": ["ulysses-degree-in-cp=2"]}, "needs a ring that it divides into two groups"),
     (LLAMA, {"features": ["cp-window-size=2"]}, "needs a ring that it divides into two windows"),
+    (DELTA_NET, {"tp": 4}, "tp=4 does not divide the delta net's key heads, 2"),
+    (MAMBA, {"cp": 3, "cp_method": "all_gather"}, "tp=1 x cp=3 does not divide Mamba's heads, 16"),
+    (
+        MAMBA.replace(mamba=MAMBA.mamba.replace(heads=12)),
+        {"cp": 3, "cp_method": "all_gather"},
+        "Mamba's 4 groups are neither a multiple nor a divisor of tp=1 x cp=3",
+    ),
+    (SPARSE, {"cp": 2, "cp_method": "ulysses"}, "sparse attention needs cp_method=all_gather"),
+    (LONGCAT, {"ep": 8}, "ep=8 does not divide the 4 experts that compute nothing"),
 ]
 
 

@@ -206,7 +206,6 @@ def test_no_saver_fails_or_adds_to_what_is_saved(model, hardware, stack, feature
 @pytest.mark.parametrize(
     ("model", "stack", "settings", "reason"),
     [
-        (DELTA_NET, FUSED, {"tp": 4}, "tp=4 does not divide the delta net's key heads, 2"),
         (DELTA_NET, FUSED, {"tp": 2, "cp": 2}, "tp=2 x cp=2 does not divide the delta net's key heads, 2"),
         (DELTA_NET, FUSED, {"cp": 2}, None),
         (NEMOTRON_H, FUSED, {"tp": 16}, "tp=16 does not divide Mamba's groups, 8"),
@@ -219,7 +218,6 @@ def test_no_saver_fails_or_adds_to_what_is_saved(model, hardware, stack, feature
             {"cp": 2, "cp_method": "all_gather"},
             "this sparse attention needs cp_method=ulysses",
         ),
-        (LONGCAT, NPU, {"dp": 8, "ep": 8}, "ep=8 does not divide the 4 experts that compute nothing"),
     ],
 )
 def test_rules(model, stack, settings, reason):
