@@ -25,50 +25,45 @@ from raysearch.cluster.rank_code import warm_ranks
 from raysearch.cluster.start import ray_session
 from raysearch.cost.estimator import Estimator
 from raysearch.job import GIB, Job, Layout
-from raysearch.journal.records import Outcome, TrainingProbe, TrainingReport
+from raysearch.journal.records import Estimate, Outcome, TrainingProbe, TrainingReport
 from raysearch.journal.result import Result
 from raysearch.journal.store import JOURNAL_NAME, read_journal
+from raysearch.profiling.trainer import Trainer
 from raysearch.space.legal import Space
 
 PLAY_OFF_RIVALS = 5
 PLAY_OFF_ROUNDS = 7
 
 
-def tune(job_file: Path, work_dir: Path) -> tuple[Result, float]:
+def tune(job_file: Path, work_dir: Path, *options: str) -> tuple[Result, float]:
     start = time.perf_counter()
-    command = [
-        sys.executable,
-        "-m",
-        "raysearch.run",
-        job_file,
-        "--validate",
-        "3",
-        "--work-dir",
-        work_dir,
-        "--json",
-    ]
+    command = [sys.executable, "-m", "raysearch.run", job_file, *options, "--work-dir", work_dir, "--json"]
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return Result.model_validate_json(output), time.perf_counter() - start
 
 
-def measure(job: Job, layouts: list[Layout], rounds: int) -> tuple[list[list[Outcome]], list[float]]:
-    """Each layout's outcome in each round, and the time from the start to the end of each round."""
-    start, ends_s, outcomes = time.perf_counter(), [], {layout: [] for layout in layouts}
+def measure(
+    job: Job, layouts: list[Layout], rounds: int, trainer: Trainer | None = None
+) -> tuple[list[list[Outcome]], list[list[float]]]:
+    """Each layout's outcome in each round, and the seconds that each took."""
+    trainer = trainer or Trainer(warm_ranks(), None)
+    outcomes, costs_s = ({layout: [] for layout in layouts} for _ in range(2))
     with ray_session():
         pool = find_pool(job.hardware.device, 300).trimmed(job.devices, None)
         with reserve(pool, "every layout") as group:
-            gang = Gang(pool, group, range(pool.nodes), "every layout", warm_ranks())
+            gang = Gang(pool, group, range(pool.nodes), "every layout", trainer.ranks)
             for seed in range(rounds):
                 # With no memory limit, so that a layout which is too large still shows its true peak.
                 for layout in random.Random(seed).sample(layouts, len(layouts)):
                     probe = TrainingProbe(
                         workload=job.workload, layout=layout, devices_per_node=pool.per_node
                     )
-                    outcomes[layout] += [outcome for _, outcome in gang.measure([probe])]
-                ends_s.append(time.perf_counter() - start)
-                print(f"round {seed + 1} ended after {ends_s[-1]:.0f} s", file=sys.stderr)
+                    start = time.perf_counter()
+                    outcomes[layout].append(trainer.train(gang, probe, 0, 1, "trial")[0])
+                    costs_s[layout].append(time.perf_counter() - start)
+                print(f"round {seed + 1} has ended", file=sys.stderr)
             gang.close()
-    return list(outcomes.values()), ends_s
+    return list(outcomes.values()), list(costs_s.values())
 
 
 def figure(outcome: Outcome, name: str) -> float:
@@ -87,6 +82,29 @@ def play_off(job: Job, pick: Layout, rivals: list[Layout]) -> str:
     return f"{relative[0] / relative.min() - 1:.1%} slower than {layouts[int(relative.argmin())]}"
 
 
+def accuracy(job: Job, predicted: list[Estimate], true_s: np.ndarray, true_gib: np.ndarray) -> dict:
+    ran, fits = np.isfinite(true_s), true_gib <= job.hardware.usable_bytes() / GIB
+    guess_s, low_s, high_s, guess_gib, said_to_fit = (
+        np.array([getattr(estimate, name) for estimate in predicted])
+        for name in ("step_time_s", "step_time_low_s", "step_time_high_s", "peak_allocated_gib", "fits")
+    )
+    time_error, memory_error = (
+        np.abs(a[ran] / b[ran] - 1) for a, b in ((guess_s, true_s), (guess_gib, true_gib))
+    )
+    ratios = guess_s[ran] / true_s[ran]
+    common = np.median(ratios)
+    baselines = [np.abs(np.median(true[ran]) / true[ran] - 1).mean() for true in (true_s, true_gib)]
+    return {
+        "step time error": f"mean {time_error.mean():.1%}, worst {time_error.max():.1%}",
+        "without the common factor": f"{np.abs(ratios / common - 1).mean():.1%} (the factor: {common:.2f})",
+        "inside the 90% interval": f"{((low_s <= true_s) & (true_s <= high_s))[ran].mean():.0%}",
+        "peak memory error": f"mean {memory_error.mean():.2%}, worst {memory_error.max():.2%}",
+        "the median for every layout": f"time {baselines[0]:.1%}, memory {baselines[1]:.1%}",
+        "called fitting but too large": f"{(said_to_fit & ~fits).sum()} of {(~fits).sum()}",
+        "called too large but fitting": f"{(~said_to_fit & fits).sum()} of {fits.sum()}",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -99,14 +117,15 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work_dir = arguments.keep or Path(scratch)
-        result, tuning_s = tune(arguments.job_file, work_dir)
+        result, tuning_s = tune(arguments.job_file, work_dir, "--validate", "3")
         probes = [m for m in read_journal(work_dir / JOURNAL_NAME) if m.proposal is None]
     job, pick = result.job, result.candidates[0].layout
     legal = list(Space(job).layouts())
     layouts = list(dict.fromkeys([*legal, pick]))
     before = Estimator(job.hardware, job.workload.dtype, probes)
     predicted = [before.estimate(job.workload, layout) for layout in layouts]
-    outcomes, ends_s = measure(job, layouts, arguments.rounds)
+    outcomes, costs_s = measure(job, layouts, arguments.rounds)
+    ends_s = np.sum(costs_s, 0).cumsum()
 
     times_s, peaks_gib = (
         np.array([[figure(outcome, name) for outcome in row] for row in outcomes])
@@ -117,16 +136,6 @@ def main() -> None:
         (work_dir / "layouts.json").write_text(json.dumps([(x.model_dump(), *rest) for x, *rest in rows]))
     true_s, true_gib = np.median(times_s, 1), peaks_gib.max(1)
     ran, fits = np.isfinite(true_s), true_gib <= job.hardware.usable_bytes() / GIB
-    guess_s, low_s, high_s, guess_gib, said_to_fit = (
-        np.array([getattr(estimate, name) for estimate in predicted])
-        for name in ("step_time_s", "step_time_low_s", "step_time_high_s", "peak_allocated_gib", "fits")
-    )
-    time_error, memory_error = (
-        np.abs(a[ran] / b[ran] - 1) for a, b in ((guess_s, true_s), (guess_gib, true_gib))
-    )
-    ratios = guess_s[ran] / true_s[ran]
-    common = np.median(ratios)
-    baselines = [np.abs(np.median(true[ran]) / true[ran] - 1).mean() for true in (true_s, true_gib)]
     fastest = [i for i in true_s.argsort() if fits[i]][:PLAY_OFF_RIVALS]
     best = fastest[0]
     noise = np.sqrt(np.log(times_s[ran]).var(1, ddof=1).mean())
@@ -134,13 +143,7 @@ def main() -> None:
         "device": f"{job.devices} x {probes[0].setup.device_name}, {probes[0].setup.software}",
         "legal layouts": f"{len(legal)}, of which {fits[: len(legal)].sum()} fit; {arguments.rounds} rounds",
         "repeat noise": f"{noise:.1%} (standard deviation of one layout between rounds)",
-        "step time error": f"mean {time_error.mean():.1%}, worst {time_error.max():.1%}",
-        "without the common factor": f"{np.abs(ratios / common - 1).mean():.1%} (the factor: {common:.2f})",
-        "inside the 90% interval": f"{((low_s <= true_s) & (true_s <= high_s))[ran].mean():.0%}",
-        "peak memory error": f"mean {memory_error.mean():.2%}, worst {memory_error.max():.2%}",
-        "the median for every layout": f"time {baselines[0]:.1%}, memory {baselines[1]:.1%}",
-        "called fitting but too large": (said_to_fit & ~fits).sum(),
-        "called too large but fitting": (~said_to_fit & fits).sum(),
+        **accuracy(job, predicted, true_s, true_gib),
         "pick": f"{pick}, {true_s[layouts.index(pick)] / true_s[best] - 1:.1%} slower than the best",
         "best": layouts[best],
         "pick in the play-off": play_off(job, pick, [layouts[i] for i in fastest]),
