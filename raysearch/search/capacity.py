@@ -52,7 +52,12 @@ def likely_layouts(prior: Estimator, space: Space) -> Layouts:
     with_savers = prior.fits(space.job.workload, Savers(prior, space).with_largest_set(layouts))
     rows = np.flatnonzero((scores.peak_high_bytes <= most_bytes) | with_savers)
     count = max(_LIKELY_LAYOUTS * len(layouts) // space.count, _LIKELY_OF_A_SAMPLE)
-    return layouts.take(rows[np.argsort(scores.step_time_s[rows], kind="stable")[:count]])
+    likely = rows[np.argsort(scores.step_time_s[rows], kind="stable")[:count]]
+    if space.job.workload.stack.black_box:
+        # Its layers may be much larger than the stand-in's, and then need a tp that looks slow.
+        fastest = np.argsort(scores.step_time_s, kind="stable")
+        likely = np.append(likely, fastest[np.unique(layouts.tp[fastest], return_index=True)[1]])
+    return layouts.take(likely)
 
 
 def leanest(estimator: Estimator, job: Job) -> tuple[Layout | None, float]:

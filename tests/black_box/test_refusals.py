@@ -70,7 +70,7 @@ def test_a_described_model_learns_only_from_a_plain_refusal(tmp_path):
 
 
 def test_fix_has_a_refused_value_tried_again(tmp_path):
-    _, job = job_in(tmp_path, SPEC, devices=4, fix={"tp": 2})
+    _, job = job_in(tmp_path, SPEC, devices=4, fix={"tp": [2]})
     assert learned(job, run(job, Layout(tp=2, dp=2), SHAPE)) == []
 
 

@@ -32,7 +32,9 @@ def test_inspect_guesses_no_parameter_count(cli, tmp_path):
 
 def test_a_dry_run_lists_proxy_runs_of_each_tp_at_two_depths(cli, tmp_path):
     (script := tmp_path / "train.sh").write_text(mindspeed.script(f"{ascend_jobs.DENSE} {SPEC}"))
-    status, foreseen, err = cli("run", script, "--dry-run", "--hardware", "ascend-910b", "--json")
+    status, foreseen, err = cli(
+        "run", script, "--dry-run", "--hardware", "ascend-910b", "--devices", 8, "--json"
+    )
     assert status == 0, err
     runs = [each for each in foreseen["probes"] if each["kind"] == "crop"]
     assert {each["what"].partition(" ")[0] for each in runs} == {"2", "4"}
@@ -63,7 +65,7 @@ def test_sequence_parallelism_comes_only_from_the_script_or_from_fix(tmp_path):
         return Space(job_in(tmp_path, flags, **options)[1]).layouts().sequence_parallel.any()
 
     assert not is_offered("")
-    assert is_offered("--sequence-parallel") and is_offered("", fix={"sp": [0, 1]})
+    assert is_offered("--sequence-parallel") and is_offered("", fix={"sequence_parallel": [0, 1]})
 
 
 @pytest.mark.parametrize("module", ["lab_spec", "lab_package.spec"])
