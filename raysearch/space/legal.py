@@ -1,13 +1,13 @@
 """Every legal layout of a job, and why the others are refused."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from raysearch.errors import InputError
-from raysearch.job import Job
+from raysearch.job import Job, Layout
 from raysearch.job.dimension import Dimension, Rule, keeps_to
 from raysearch.job.layouts import Ints, Layouts, Mask, columns_read
 from raysearch.job.stages import SPLIT
@@ -19,7 +19,12 @@ from raysearch.space.rules import rules_for
 from raysearch.workload.features import SAVERS
 
 MAX_ROWS = 4_000_000
+# A row of a parallel config takes more memory than this many entries of a mask.
+_ENTRIES_IN_A_ROW = 64
+_SIZE = "micro_batch_size"
 Choices = Mapping[str, Sequence[int]]
+Reads = dict[Rule, set[str]]
+"""Rules with the columns that each reads."""
 
 
 def _rules_of_the_job(job: Job) -> Iterator[Rule]:
@@ -52,7 +57,8 @@ class Space:
 
     The details are the micro-batch size and all that is chosen after it. Layouts that differ only in their
     split of the layers, in how many they recompute or in their savers count as one: `search.shortlist`
-    chooses those.
+    chooses those. A run is the layouts of one parallel config and one micro-batch size. Runs differ little
+    in the other details that they allow, so each menu of those is kept once.
     """
 
     def __init__(self, job: Job) -> None:
@@ -75,24 +81,20 @@ class Space:
         reads = {rule: names | {"vpp"} if names & set(SPLIT) else names for rule, names in reads.items()}
         of_details = {rule: names for rule, names in reads.items() if names & set(self.details)}
         of_configs = {rule: names for rule, names in reads.items() if rule not in of_details}
-        combinations = math.prod(map(len, self.details.values()))
         degrees = {name: values for name, values in choices.items() if name not in self.details}
         self.parallel_configs = Layouts.joined(
-            [
-                self._expanded(Layouts(1), each, of_configs, np.array([combinations]))
-                for each in placements(job, degrees)
-            ]
+            [self._parallel_configs(each, of_configs) for each in placements(job, degrees)]
         )
 
-        # Parallel configs that agree in all that the later rules read have the same details.
-        rows, group = self.parallel_configs.distinct(*sorted(set().union(*of_details.values())))
-        own = self.parallel_configs.take(rows).with_(origin=np.arange(len(rows)))
-        own = self._expanded(own, self.details, of_details, np.bincount(group))
-        own = own.take(np.lexsort((own.micro_batch_size, own.column("origin"))))
-        self._details = Layouts(len(own), {name: own.column(name) for name in self.details})
-        counts = np.bincount(own.column("origin"), minlength=len(rows))
-        self._group, self._origin, self._first_detail = group, own.column("origin"), counts.cumsum() - counts
-        self._first_number = np.append(0, counts[group].cumsum())
+        # Parallel configs that agree in all that the later rules read have the same runs.
+        rows, self._group = self.parallel_configs.distinct(*sorted(set().union(*of_details.values())))
+        group, sizes, others, legal = self._runs(self.parallel_configs.take(rows), of_details)
+        menus, menu = Layouts(len(legal), {"bits": np.packbits(legal, axis=1)}).distinct("bits")
+        lengths = legal[menus].sum(1)
+        self._menus, self._sizes = others.take(np.nonzero(legal[menus])[1]), sizes
+        self._menu_start, self._run_start = _starts(lengths)[menu], _starts(lengths[menu])
+        self._first_run = _starts(np.bincount(group, minlength=len(rows)))
+        self._first_number = _starts(np.diff(self._run_start[self._first_run])[self._group])
         self.count = int(self._first_number[-1])
 
     def _saver_sets(self, savers: Sequence[Dimension]) -> Layouts:
@@ -107,31 +109,69 @@ class Space:
         x = x.without(*(name for name in offered if not x.may_have(name)))
         return x.take(np.argsort(sum(x.columns.values(), np.zeros(len(x))), kind="stable"))
 
-    def _expanded(
-        self, x: Layouts, choices: Choices, rules: Mapping[Rule, set[str]], weights: Ints
-    ) -> Layouts:
-        """Adds one dimension at a time and drops what breaks a rule, so that the full grid is never built.
-
-        `rules` come with the columns that they read. `weights` are the layouts that each origin stands for.
-        """
-        workload, pending, unchecked = self.job.workload, dict(choices), dict(rules)
+    def _parallel_configs(self, choices: Choices, rules: Reads) -> Layouts:
+        """Adds one dimension at a time and drops what breaks a rule, so that the full grid is never built."""
+        workload, pending, unchecked, x = self.job.workload, dict(choices), dict(rules), Layouts(1)
         for name, values in choices.items():
-            if len(x) * len(values) > MAX_ROWS:
-                raise InputError(f"the space needs over {MAX_ROWS:,} rows at once; narrow it with --fix")
+            _require_room(len(x) * len(values))
             x = DIMENSIONS[name].choose(self.job, x, pending.pop(name))
             if name == "vpp" and not workload.model.vision:
                 x = with_allowed_splits(self.job, x)
-            for rule in [rule for rule, names in unchecked.items() if not names & set(pending)]:
-                del unchecked[rule]
+            for rule in _due(unchecked, pending):
                 if (broken := rule.broken(workload, x)).any():
-                    count = int(weights[x.column("origin")[broken]].sum()) * math.prod(
-                        map(len, pending.values())
-                    )
-                    self.refusals.append(
-                        Refused(layouts=count, example=rule.why(workload, x[broken.argmax()]))
-                    )
+                    self._refuse(rule, x[broken.argmax()], broken.sum(), {**pending, **self.details})
                     x = x.take(~broken)
         return x
+
+    def _runs(self, groups: Layouts, rules: Reads) -> tuple[Ints, Ints, Layouts, Mask]:
+        """Each run's group and size, the combinations of the other details, and which of them each allows."""
+        pending = {**self.details, _SIZE: sorted(self.details[_SIZE])}
+        unchecked, configs = dict(rules), np.bincount(self._group)
+        sizes, legal = self._legal_details(groups, configs, [_SIZE], pending, unchecked)
+        group, size = np.nonzero(legal)
+        _require_room(len(group))
+        runs = groups.take(group).with_(micro_batch_size=sizes.micro_batch_size[size])
+        others, legal = self._legal_details(runs, configs[group], list(pending), pending, unchecked)
+        is_left = legal.any(1)
+        return group[is_left], runs.micro_batch_size[is_left], others, legal[is_left]
+
+    def _legal_details(
+        self,
+        x: Layouts,
+        configs: Ints,
+        names: Sequence[str],
+        pending: dict[str, Sequence[int]],
+        unchecked: Reads,
+    ) -> tuple[Layouts, Mask]:
+        """The combinations of these details that some row allows, and a mask of shape (rows, combinations).
+
+        Each row stands for so many parallel `configs`. What is done leaves `pending` and `unchecked`.
+        """
+        combinations, legal = Layouts(1), np.ones((len(x), 1), bool)
+        for name in names:
+            values = pending.pop(name)
+            _require_room(legal.size * len(values) // _ENTRIES_IN_A_ROW)
+            combinations, legal = combinations.times(**{name: values}), legal.repeat(len(values), 1)
+            for rule, reads in _due(unchecked, pending).items():
+                if (broken := legal & self._broken_pairs(rule, reads, x, combinations)).any():
+                    row, column = divmod(int(broken.argmax()), len(combinations))
+                    example = x.take([row]).with_(**combinations.take([column]).columns)[0]
+                    self._refuse(rule, example, configs @ broken.sum(1), pending)
+                    legal &= ~broken
+            is_used = legal.any(0)
+            combinations, legal = combinations.take(is_used), legal.compress(is_used, 1)
+        return combinations, legal
+
+    def _broken_pairs(self, rule: Rule, reads: set[str], x: Layouts, details: Layouts) -> Mask:
+        """Shape (rows, details). The rule is asked once for each combination of what it reads."""
+        (rows, row), (columns, column) = (each.distinct(*sorted(reads)) for each in (x, details))
+        pairs = x.take(rows).times(**details.take(columns).columns)
+        broken: Mask = np.reshape(rule.broken(self.job.workload, pairs), (len(rows), len(columns)))
+        return broken.take(column, 1).take(row, 0)
+
+    def _refuse(self, rule: Rule, example: Layout, count: int, pending: Choices) -> None:
+        layouts = int(count) * math.prod(map(len, pending.values()))
+        self.refusals.append(Refused(layouts=layouts, example=rule.why(self.job.workload, example)))
 
     def allows_split(self, x: Layouts) -> Mask:
         """Which of its layouts are still legal with the split of the layers that they were given."""
@@ -140,8 +180,10 @@ class Space:
     def take(self, numbers: Ints) -> Layouts:
         """Layouts are numbered from 0, by parallel config and then by micro-batch size."""
         config = np.searchsorted(self._first_number, numbers, "right") - 1
-        detail = self._first_detail[self._group[config]] + numbers - self._first_number[config]
-        return self.parallel_configs.take(config).with_(**self._details.take(detail).columns)
+        place = self._run_start[self._first_run[self._group[config]]] + numbers - self._first_number[config]
+        run = np.searchsorted(self._run_start, place, "right") - 1
+        others = self._menus.take(self._menu_start[run] + place - self._run_start[run])
+        return self.parallel_configs.take(config).with_(micro_batch_size=self._sizes[run], **others.columns)
 
     def layouts(self, most: int | None = None) -> Layouts:
         """All of them, or if there are over `most` a random sample that is always the same."""
@@ -156,12 +198,26 @@ class Space:
 
         The numbers are a first one and a count.
         """
-        sizes, group = self._details.micro_batch_size, self._group[configs]
-        starts = np.flatnonzero(np.diff(sizes, prepend=0) | np.diff(self._origin, prepend=-1))
-        first, after = (np.searchsorted(self._origin[starts], group, side) for side in ("left", "right"))
+        first, after = (self._first_run[self._group[configs] + n] for n in (0, 1))
         owner, run = ranges(first, after - first)
-        numbers = (self._first_number[configs] - self._first_detail[group])[owner] + starts[run]
-        return configs[owner], sizes[starts][run], numbers, np.diff(starts, append=len(sizes))[run]
+        start = self._run_start[run]
+        numbers = (self._first_number[configs] - self._run_start[first])[owner] + start
+        return configs[owner], self._sizes[run], numbers, self._run_start[run + 1] - start
+
+
+def _due(unchecked: Reads, pending: Collection[str]) -> Reads:
+    """Takes out the rules that read nothing pending."""
+    return {rule: unchecked.pop(rule) for rule in list(unchecked) if unchecked[rule].isdisjoint(pending)}
+
+
+def _require_room(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"the space needs over {MAX_ROWS:,} rows at once; narrow it with --fix")
+
+
+def _starts(counts: Ints) -> Ints:
+    """Of ranges that follow each other, and then the last one's end."""
+    return np.append(0, counts.cumsum())
 
 
 def ranges(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
