@@ -8,6 +8,7 @@ layers need.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -95,10 +96,11 @@ class Pruner:
         most, fewest = ({name: pick(c) for name, c in savers.items()} for pick in (max, min))
         self._memory = self._by_cell(groups, self._layer_memory, most)
         self._state = self._least(configs.with_(**most), self._state_bytes)
-        fitting = [rows.take(self.can_reach(rows, np.inf)) for rows in groups]
-        self.groups = [self._corrected(rows) for rows in fitting if len(rows.cell)]
+        for n, group in enumerate(groups):
+            groups[n] = group.take(self.can_reach(group, np.inf))
+        self.groups = [self._corrected(rows) for rows in groups if len(rows.cell)]
         """The rows that may fit."""
-        self._seconds = self._by_cell(self.groups or groups, self._layer_seconds, fewest)
+        self._seconds = self._by_cell(self.groups, self._layer_seconds, fewest)
 
     def floor_s(self, rows: Rows) -> Floats:
         """The step time with evenly loaded stages, no bubble and no recompute."""
@@ -207,12 +209,17 @@ class Pruner:
         for rows in groups:
             used[rows.cell] = True
         timing, per_node = self._estimator.timing, self._estimator.hardware.devices_per_node
-        cells, tables = np.flatnonzero(used), []
-        for part in np.array_split(cells, 1 + len(cells) // _CELLS_AT_ONCE):
+        cells, table = np.flatnonzero(used), np.zeros(0)
+        for start in range(0, len(cells), _CELLS_AT_ONCE):
+            part = cells[start : start + _CELLS_AT_ONCE]
             x = self._cells.take(part).with_(**savers)
-            costs = LayerCosts(timing, self.description, x, per_node, self._open)
-            tables.append(function(costs).take(costs.row, -1))
-        return np.asarray(np.concatenate(tables, -1).take(used.cumsum() - 1, -1))
+            # A timing remembers what it has costed, and a large space needs little of that again.
+            own = copy(timing) if len(cells) > _CELLS_AT_ONCE else timing
+            costs = LayerCosts(own, self.description, x, per_node, self._open)
+            values = function(costs).take(costs.row, -1)
+            table = table if start else np.zeros((*values.shape[:-1], len(used)))
+            table[..., part] = values
+        return table
 
     def _layer_memory(self, costs: LayerCosts) -> Floats:
         """Shape (7, kinds of layer, cells): parameters as `_state_bytes` sorts them, and activations.

@@ -30,7 +30,7 @@ _UNEVEN_PENALTY = 1.001
 # A vision-language pipeline with more splits than this gets them from `stage_balancing`.
 _MOST_LISTED_SPLITS = 300
 _FIRST_ROWS, _LEAST_BATCH, _SIMULATED_AT_ONCE, _COMPARED_AT_ONCE = 500, 2_000, 100, 4_000_000
-_MOST_UNTRIED = 50_000
+_MOST_UNTRIED, _FITTED_AT_ONCE = 50_000, 25_000
 # How many listed splits cost as much as balancing one layout.
 _BALANCING_COST = 50
 # A slower variant with the same passes is listed if it needs under this part of the memory.
@@ -79,7 +79,7 @@ def shortlist(
             last_s = ceiling_s
             work = sum(len(x) + _BALANCING_COST * x.column("to_balance").sum() for x in waiting)
             if waiting and (work >= _LEAST_BATCH or ceiling_s == found.bar_s):
-                found.add(Layouts.joined(waiting), added_to_s)
+                found.add(waiting, added_to_s)
                 waiting, added_to_s = [], ceiling_s
             if found.bar_s <= last_s or ceiling_s == np.inf or found.untried > _MOST_UNTRIED:
                 found.try_savers()
@@ -162,14 +162,17 @@ class _Found:
     def best(self) -> Layouts:
         return _plain(self._layouts.take(self._listed))
 
-    def add(self, x: Layouts, least_s: float) -> None:
-        """None of them is as fast as `least_s`."""
-        x = x.take(self._space.allows_split(x))
-        open_split = x.column("to_balance") > 0
-        plain, x, unlisted = *self._savers.without_savers(x.take(~open_split)), x.take(open_split)
-        self._queue(Layouts.joined([plain, balanced(self._estimator, self._job, self._savers, unlisted)]))
+    def add(self, parts: list[Layouts], least_s: float) -> None:
+        """None of them is as fast as `least_s`. It uses up the list."""
+        still_open = []
+        for x in _in_batches(parts):
+            x = x.take(self._space.allows_split(x))
+            open_split = x.column("to_balance") > 0
+            plain, x, unlisted = *self._savers.without_savers(x.take(~open_split)), x.take(open_split)
+            self._queue(Layouts.joined([plain, balanced(self._estimator, self._job, self._savers, unlisted)]))
+            still_open.append(x.take(self._savers_rival_s(x) > least_s))
         self._work_off()
-        self._untried.append(x.take(self._savers_rival_s(x) > least_s))
+        self._untried += [x.take(self._savers_rival_s(x) > least_s) for x in still_open]
 
     @property
     def untried(self) -> int:
@@ -179,14 +182,14 @@ class _Found:
     def try_savers(self) -> None:
         if not self.untried:
             return
-        x, self._untried = Layouts.joined(self._untried), []
-        if self._fold:
-            x = x.take(self._savers_rival_s(x) >= self._estimator.busiest_stage_s(self._job.workload, x))
-            # The list may drop a family's best way to fit, and then has its way without savers.
-            x = x.with_(family=x.column("family") + self._space.count)
-        if len(x := self._savers.branches(x)):
-            self._queue(x.with_(needs_savers=1, is_open=1))
-            self._work_off()
+        for x in _in_batches(self._untried):
+            if self._fold:
+                x = x.take(self._savers_rival_s(x) >= self._estimator.busiest_stage_s(self._job.workload, x))
+                # The list may drop a family's best way to fit, and then has its way without savers.
+                x = x.with_(family=x.column("family") + self._space.count)
+            if len(x := self._savers.branches(x)):
+                self._queue(x.with_(needs_savers=1, is_open=1))
+        self._work_off()
 
     def _work_off(self) -> None:
         size = max(_SIMULATED_AT_ONCE, 2 * self._count)
@@ -254,6 +257,16 @@ class _Found:
             shown = (is_first & is_near) | (self._layouts.column("needs_savers") == 0)
             shown[shown] = ~folded(self._layouts.take(shown), self._peak_bytes[:, shown])
         self._listed = np.flatnonzero(shown)[: self._count]
+
+
+def _in_batches(parts: list[Layouts]) -> Iterator[Layouts]:
+    """Empties the list as it goes, so that only one batch is ever held twice."""
+    while parts:
+        count = np.searchsorted(np.cumsum([len(x) for x in parts]), _FITTED_AT_ONCE) + 1
+        x, parts[:count] = parts[0] if count == 1 else Layouts.joined(parts[:count]), []
+        if len(x) > _FITTED_AT_ONCE:
+            parts.insert(0, x.take(slice(_FITTED_AT_ONCE, None)))
+        yield x.take(slice(_FITTED_AT_ONCE))
 
 
 def _plain(x: Layouts) -> Layouts:

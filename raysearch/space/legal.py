@@ -89,7 +89,7 @@ class Space:
         # Parallel configs that agree in all that the later rules read have the same runs.
         rows, self._group = self.parallel_configs.distinct(*sorted(set().union(*of_details.values())))
         group, sizes, others, legal = self._runs(self.parallel_configs.take(rows), of_details)
-        menus, menu = Layouts(len(legal), {"bits": np.packbits(legal, axis=1)}).distinct("bits")
+        menus, menu = Layouts(len(legal)).with_(bits=np.packbits(legal, axis=1)).distinct("bits")
         lengths = legal[menus].sum(1)
         self._menus, self._sizes = others.take(np.nonzero(legal[menus])[1]), sizes
         self._menu_start, self._run_start = _starts(lengths)[menu], _starts(lengths[menu])
