@@ -62,10 +62,10 @@ def _layers(probe: TrainingProbe, by_rank: Sequence[Any]) -> dict[str, Any]:
         return {}
     stages = [[by_rank[rank] for rank in layout.ranks_of(stage)] for stage in range(layout.stages)]
     layers = [alike for ranks in stages for alike in zip(*(rank["layers"] for rank in ranks), strict=False)]
-    if all(isinstance(alike[0]["number"], int) for alike in layers):
+    if layout.vpp > 1:
+        if not all(isinstance(alike[0]["number"], int) for alike in layers):
+            return {}
         layers.sort(key=lambda alike: alike[0]["number"])
-    elif layout.vpp > 1:
-        return {}
     if len(layers) != probe.workload.model.num_layers:
         return {}
     head = _of_a_stage([rank["head"] for rank in by_rank]) if layout.stages == 1 else None
