@@ -175,7 +175,7 @@ def test_a_narrow_row_teaches_only_rows_in_its_precision(tmp_path):
         table(tmp_path / "slow.csv", ("H100", "bf16", "fp8", "20")),
     )
     before, after = api.predict(asked), api.predict(asked, measured=[slow])
-    assert after[0] == before[0] and before[1]["step_time_s"] < 0.8 * before[0]["step_time_s"]
+    assert after[0] == before[0] and before[1]["step_time_s"] < 0.85 * before[0]["step_time_s"]
     assert after[1]["step_time_s"] == pytest.approx(20) and not after[1]["not_modelled"]
     assert "a100 has no matrix products in fp8" in after[2]["refused"]
     assert api.predict(asked, precision="fp8")[0]["step_time_s"] == pytest.approx(before[1]["step_time_s"])

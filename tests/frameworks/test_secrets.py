@@ -85,12 +85,14 @@ def test_only_best_sh_holds_the_scripts_secrets_and_only_its_owner_reads_it(cli,
     assert (args.get("data-path"), args.get("hidden-size")) == ("${DATA_PATH}", "1024")
 
 
-def test_no_other_command_prints_a_secret(cli, tmp_path):
+@pytest.mark.parametrize("flag", ["--mtp-spec", "--spec"])
+def test_no_other_command_prints_a_secret(cli, tmp_path, flag):
     script = tmp_path.parent / "with-more.sh"
-    script.write_text(CASE.read_text().replace("--bf16", "--bf16 --login FAKE --spec a.b?sig=FAKE27"))
+    script.write_text(CASE.read_text().replace("--bf16", f"--bf16 --login FAKE {flag} a.b?sig=FAKE27"))
     for command in (("inspect", "--json"), ("run", "--dry-run", "--json"), ("plan", "--hardware", "h100")):
         status, *printed = cli(command[0], script, *command[1:], "--env", "FROM_ENV_TOKEN=FAKE26")
-        assert status == 0 and not leaks(tmp_path, printed)
+        is_a_black_box_to_plan = (flag, command[0]) == ("--spec", "plan")
+        assert status == (2 if is_a_black_box_to_plan else 0) and not leaks(tmp_path, printed)
 
 
 @pytest.mark.parametrize("scheme", ["file", "fsspec+local"])

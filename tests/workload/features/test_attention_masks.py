@@ -37,7 +37,9 @@ def scores(folder, flags, layout=ONE):
         ("--sliding-window 4096", 1 / 2),
         ("--sliding-window 100000", 1 / 2),
         ("--window-size -1,0", 1 / 2),
-        ("--window-size 1024,0 --window-attn-skip-freq 2", 1 / 2),
+        # Of the first layer.
+        ("--window-size 1024,0 --window-attn-skip-freq 2", 1 / 4 - 1 / 32),
+        ("--window-size 1024,0 --window-attn-skip-freq 1", 1 / 2),
     ],
 )
 def test_a_window_computes_only_its_band(tmp_path, flags, share):
