@@ -31,8 +31,8 @@ from raysearch.space.legal import Space
 OWN_LAYER = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
 MODELS = {
     # Its flags, a limit on memory that some of its layouts exceed, and the options of each tuning.
-    "own": ("--spec own_layer layer_spec", 0.25, {"a layer of its own": ()}),
-    "known": ("", 0.17, {"known, as a black box": ("--black-box",), "known, as described": ()}),
+    "own": ("--spec own_layer layer_spec", 0.17, {"a layer of its own": ()}),
+    "known": ("", 0.12, {"known, as a black box": ("--black-box",), "known, as described": ()}),
 }
 REPEATED = 4
 

@@ -49,6 +49,12 @@ class Corrections:
         ]
         self._watched = dict[int, list[Watched]]()
 
+    @property
+    def has_timed_a_black_box(self) -> bool:
+        return any(
+            run.probe.workload.stack.black_box and run.report.layers[0].forward_s for run in self._runs
+        )
+
     def description(self, workload: Workload) -> Description:
         if not self._runs:
             return describe(workload)

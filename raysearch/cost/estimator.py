@@ -15,7 +15,7 @@ from raysearch.cost.critical_path import CriticalPath, Pipeline, sharpness
 from raysearch.cost.evidence import RunGroup, group_runs, memory_rows, teaches
 from raysearch.cost.memory import host_bytes, memory_parts
 from raysearch.cost.own_runs import OwnRuns, WholeRun, job_key, typical
-from raysearch.cost.terms import HOST, STEP_HOST, TERMS, prior_covariance
+from raysearch.cost.terms import HOST, STEP_HOST, TERMS, prior_covariance, with_timed_layers
 from raysearch.cost.timing import Timing
 from raysearch.cost.unmodelled import MeasuredFlags, reach
 from raysearch.cost.verdict import Peaks, verdict, with_measured_memory, with_measured_time
@@ -100,8 +100,9 @@ class Estimator:
         """A slowdown that the runs share may lie in all terms. Blaming one promises a false gain."""
         # Runs that miss a preset by much are of other software than that which checked it.
         spread = max(self.hardware.time_spread, min(miss / _MISS_WHEN_UNCHECKED, 1))
+        covariance = prior_covariance(self.probed, spread) + np.log(slowdown) ** 2
         return StepTimeRegressor(
-            prior_covariance(self.probed, spread) + np.log(slowdown) ** 2,
+            with_timed_layers(covariance) if self.corrections.has_timed_a_black_box else covariance,
             host_column=HOST,
             sharpness=sharpness(self.hardware),
             noise=max(self.hardware.run_noise, 0.02),

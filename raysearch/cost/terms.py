@@ -20,6 +20,7 @@ TERMS = (
 MATMUL, ATTENTION, MEMORY, KERNEL, NARROW_MATMUL, CAST, LOSS = range(7)
 CONTENTION, HOST, OPTIMIZER, STEP_HOST = map(TERMS.index, ("contention", "host", "optimizer", "step host"))
 SWAP, OPTIMIZER_SWAP = map(TERMS.index, ("swap", "optimizer swap"))
+_DOUBT_LEFT_OF_TIMED_LAYERS, _DOUBT_OF_THE_USERS_LOOP = 0.25, 1.5
 
 
 def link_terms(purpose: str) -> slice:
@@ -62,3 +63,16 @@ def prior_covariance(probed: set[str], preset_spread: float = 1) -> Floats:
         member = np.isin(TERMS, names)
         covariance += sigma**2 * np.outer(member, member)
     return covariance if probed else covariance * preset_spread**2
+
+
+def with_timed_layers(covariance: Floats) -> Floats:
+    """Where the layers were timed by themselves, what else a step takes lies outside them.
+
+    The user's loop has its own logging, timers and checks. Those are much of a proxy run's step, and little
+    of the whole job's.
+    """
+    scale = np.ones(len(TERMS))
+    scale[: link_terms("pp").start] = scale[HOST] = _DOUBT_LEFT_OF_TIMED_LAYERS
+    narrowed: Floats = covariance * np.outer(scale, scale)
+    narrowed[STEP_HOST, STEP_HOST] += _DOUBT_OF_THE_USERS_LOOP**2
+    return narrowed

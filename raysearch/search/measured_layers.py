@@ -64,13 +64,17 @@ def require_runs(job: Job, evidence: Sequence[Measurement], failed: Sequence[Pro
         raise RaysearchError(f"{job.name} is a black box, and no proxy run of it has trained. {why}")
 
 
+def _listed(numbers: Sequence[int]) -> str:
+    return " and ".join(filter(None, [", ".join(map(str, numbers[:-1])), str(numbers[-1])]))
+
+
 def _of_a_black_box(estimator: Estimator, job: Job, reason: str) -> Iterator[str]:
     runs = _runs_of_its_layers(job, estimator.evidence)
     model, corrections = job.workload.model, estimator.corrections
     depths = sorted({run.workload.model.num_layers for run in runs})
     yield (
         f"it is a black box, as {reason}. Its layers are known only from {len(runs)} run(s) of your code, "
-        f"with {' and '.join(map(str, depths))} of its {model.num_layers} layers"
+        f"with {_listed(depths)} of its {model.num_layers} layers"
     )
     unknown = [
         "its FLOPs, so there is no MFU",
