@@ -79,6 +79,6 @@ def test_no_real_run_is_spent_on_a_layout_that_a_node_refuses(two_nodes, script)
     acceptance = acceptance_on(pool, request.part(RankSettings), space, 3, recorder)
     device = Ready(setup=SETUP, memory_gib=8)
     searcher = LayoutSearcher(guide, 1, pool, device, recorder, lambda *_: None, acceptance)
-    assert guide.propose()[0].micro_batch_size == 4
+    assert guide.propose().micro_batch_size == 4
     assert searcher.next_assignment().proposal.layout.micro_batch_size == 2
     assert "our kernels take two sequences" in str(acceptance.refused)

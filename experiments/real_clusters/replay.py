@@ -23,6 +23,7 @@ Sweep = dict[Layout, TableRun]
 class RecordedGuide(Guide):
     """Chooses only among the layouts that were recorded."""
 
+    stop_below = 0
     recorded: Layouts
 
     def best_layouts(self, count: int) -> list[Layout]:
@@ -37,7 +38,7 @@ def guided(sweep: Sweep, seed: int) -> Iterator[Layout]:
     guide = RecordedGuide(Estimator(HARDWARE, job.workload.dtype), Space(job))
     guide.recorded = Layouts.of(sweep)
     for _ in sweep:
-        layout, _ = guide.propose()
+        layout = guide.propose()
         yield layout
         estimate = guide.estimator.estimate(job.workload, layout)
         proposal = Proposal(

@@ -19,11 +19,12 @@ from raysearch.space.learned import as_learned
 from raysearch.space.legal import Space
 
 _CONSIDERED = 64
-STOP_BELOW = 0.1
-"""The search stops when no layout has this chance of beating the best run by more than the noise."""
 
 
 class Guide:
+    stop_below = 0.1
+    """The search stops when no layout has this chance of beating the best run by more than the noise."""
+
     def __init__(
         self,
         estimator: Estimator,
@@ -78,11 +79,12 @@ class Guide:
         found = [*best, *(x.layout for x in recorded if x.predicted.fits)]
         return list(dict.fromkeys(found)) or [each.layout for each in last_resort(estimator, job)]
 
-    def propose(self, skip: Sequence[Layout] = ()) -> tuple[Layout, float] | None:
-        """The untried layout that is predicted fastest, and the best chance that any has of winning."""
+    def propose(self, skip: Sequence[Layout] = (), pending: Sequence[Layout] = ()) -> Layout | None:
+        """The next layout to run while `pending` are running. None if no run would change the answer."""
+        skip = [*skip, *pending]
         tried = standings_after(self.estimator, self.runs, self.baseline)
         if self.baseline and self.baseline not in (*skip, *(each.layout for each in tried)):
-            return self.baseline, 1
+            return self.baseline
         tried = [each for each in tried if allowed_by_fix(self.job, each.layout)]
         failed = {family(each.layout) for each in tried if not each.step_time_s}
         fitting = self.best_layouts(_CONSIDERED + len(tried) + len(skip))
@@ -101,7 +103,8 @@ class Guide:
         times_s = [each.step_time_s for each in tried if each.step_time_s]
         bar = np.log(min(times_s, default=np.inf)) - self.job.hardware.run_noise
         # Exploring does not pay in so few runs: a slow one already counts against all that are like it.
-        return open_layouts[int(log_s.argmin())], float(scipy.special.ndtr((bar - log_s) / sigma).max())
+        chance = scipy.special.ndtr((bar - log_s) / sigma).max()
+        return open_layouts[int(log_s.argmin())] if chance >= self.stop_below else None
 
 
 def fit_predictors(

@@ -15,7 +15,7 @@ from raysearch.profiling.proxy_runs import largest_faithful_run
 from raysearch.profiling.recorder import Recorder
 from raysearch.progress import Advance
 from raysearch.search.acceptance import Acceptance
-from raysearch.search.guide import STOP_BELOW, Guide
+from raysearch.search.guide import Guide
 from raysearch.search.trial import METRIC, Assignment
 
 # Starting ranks, and the warm-up and least timed steps with room for the first being slow.
@@ -103,10 +103,8 @@ class LayoutSearcher(Searcher):
             return None
         guide, acceptance = self._guide, self._acceptance
         while True:
-            layout, chance = guide.propose(
-                skip=[*self.not_run, *(acceptance.refused if acceptance else ())]
-            ) or (None, 0)
-            if not layout or chance < STOP_BELOW:
+            layout = guide.propose(skip=[*self.not_run, *(acceptance.refused if acceptance else ())])
+            if not layout:
                 self.stopped_early = True
                 return None
             if not acceptance or layout == guide.baseline or not acceptance.refuses(layout, guide.estimator):

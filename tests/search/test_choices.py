@@ -15,7 +15,7 @@ from raysearch.report.wording import gain_sentence, verdict
 from raysearch.search import confirm
 from raysearch.search.capacity import likely_layouts
 from raysearch.search.confirm import confirm_memory
-from raysearch.search.guide import STOP_BELOW, Guide
+from raysearch.search.guide import Guide
 from raysearch.search.shortlist import family
 from raysearch.space.legal import Space
 from raysearch.space.rules import why_illegal
@@ -102,9 +102,9 @@ def real_run(guide, layout, step_time_s):
 def drive(guide, validate, truth):
     """With `truth` in place of the devices. Returns how many runs the estimator had seen before each."""
     seen = []
-    while len(guide.runs) < validate and (proposed := guide.propose()) and proposed[1] >= STOP_BELOW:
+    while len(guide.runs) < validate and (proposed := guide.propose()):
         seen.append(guide.estimator.step_time.n_samples_)
-        guide.observe(real_run(guide, proposed[0], truth(proposed[0])))
+        guide.observe(real_run(guide, proposed, truth(proposed)))
     return seen
 
 
@@ -122,7 +122,7 @@ def test_the_search_stops_early_and_each_run_informs_the_next():
 
 
 def test_the_search_leaves_a_kind_of_layout_that_proves_slow():
-    favourite = Guide(A100, SPACE).propose()[0]
+    favourite = Guide(A100, SPACE).propose()
 
     def truth(layout):
         return as_predicted(layout) * (1.3 if layout.tp == favourite.tp else 1)

@@ -94,7 +94,7 @@ def test_a_layout_that_ran_fastest_wins_and_is_run_first_though_it_was_not_expec
         "ok",
         None,
     )
-    assert Guide(estimator, SPACE).propose()[0] == large
+    assert Guide(estimator, SPACE).propose() == large
 
 
 def test_the_users_layout_is_too_large_once_it_ran_out_of_memory():

@@ -75,7 +75,7 @@ def test_where_nothing_surely_fits_the_leanest_layout_is_the_answer_if_it_may():
     estimator, space = case(0.99 * high_bytes / GIB)
     (only,) = ranked(estimator, space, 3).candidates
     assert (only.layout, only.predicted.verdict) == (layout, "tight")
-    assert Guide(estimator, space).propose()[0] == layout
+    assert Guide(estimator, space).propose() == layout
     assert largest_faithful_run(estimator, space.job, layout, Pool("cuda", 1, 8), 79.2).layout == layout
 
     estimator, space = case(0.6 * high_bytes / GIB, SAVER)
