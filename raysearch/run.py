@@ -25,6 +25,7 @@ from raysearch.profiling.recorder import recording
 from raysearch.profiling.script_trainer import trainer_for
 from raysearch.progress import Progress
 from raysearch.report.publish import publish
+from raysearch.search import durations as steps
 from raysearch.search.capacity import likely_layouts, prior_if_it_may_fit
 from raysearch.search.confirm import confirm_memory
 from raysearch.search.days import with_days
@@ -45,11 +46,14 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
 
     with (
         without_best_script(work_dir, request) as journal,
+        progress.shown(steps.STARTING),
         recording(journal, request.name or "job", request.budget, progress) as recorder,
     ):
         pool, devices = pool_for(cluster, request.hardware, request.devices)
+        progress.keep_within(lambda: recorder.meter.left_s(pool.devices))
         with profiler_on(pool, recorder, trainer.ranks) as profiler:
             # Job, now that the first ranks have said what the devices are.
+            progress.begin(steps.CHOOSING)
             device = profiler.device
             job, job_notes = job_on(request, device, pool.per_node_of(devices), devices)
             given, trainer = given_layouts(request, job), trainer_for(ranks, job).identified(device)
@@ -74,20 +78,34 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
                 given.baseline,
             )
 
+            share = 0.5 if validations else 0.9
+            work = steps.work_left(
+                Guide(prior, space, evidence(), given.baseline, trainer.program),
+                likely[0],
+                validations,
+                profiler.pool,
+                request.check,
+                profiler.missing(list(probes)),
+                share * recorder.meter.left_s(pool.devices),
+            )
+
             # Ray actors, which write to the journal.
             if request.check:
+                progress.begin(steps.CHECKING, work.steps_s(prior, progress.took_s))
                 profiler.check_devices(probes, job.hardware)
             if profiler.device_fault:
                 validations = 0
             if validations and trainer.program and given.baseline:
+                progress.begin(steps.OWN_LAYOUT, work.steps_s(prior, progress.took_s))
                 guide = fit_predictors(space, evidence(), trainer.program, given.baseline)
                 try_baseline(guide, profiler, trainer, recorder)
-            share = 0.5 if validations else 0.9
+            progress.begin(steps.PROFILING, work.steps_s(prior, progress.took_s), work.probes_most_s)
             profiler.run(
                 probes, prior, trainer, share, lambda x: is_refused(job, evidence(), given.baseline, x)
             )
 
         # Fit predictors. The guide scores every layout with them.
+        progress.begin(steps.FITTING)
         require_runs(job, evidence(), profiler.failed_proxy_runs)
         guide = fit_predictors(space, evidence(), trainer.program, given.baseline)
 
@@ -97,9 +115,11 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
         guide = Guide(guide.estimator, accepted, evidence(), given.baseline, trainer.program)
 
         # Ray Tune makes the real runs, and the guide refits after each.
+        progress.begin(steps.SEARCHING, work.steps_s(guide.estimator, progress.took_s))
         tuned = tune_layouts(guide, validations, profiler.pool, device, trainer, recorder, acceptance)
 
         # Result. Shape-only steps can take minutes, so under a budget they must be asked for.
+        progress.begin(steps.CLOSING)
         estimator, runs = guide.estimator, guide.runs if validations else ()
         ranking = acceptance.sort_candidates(estimator, runs, given.baseline)
         finalists = (request.confirm or 0) if request.budget else request.confirm

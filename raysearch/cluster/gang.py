@@ -85,8 +85,7 @@ class Gang:
             task = Task(tuple(map(work_of, sent)), seconds, tuple(idle_ranks), traced)
             try:
                 self._start()
-                more = f" and {len(left) - 1} more" if len(left) > 1 else ""
-                self._running().send(task.to_line(), f"measure {left[0]}{more}")
+                self._running().send(task.to_line())
                 for rank, event in self._events(Done, self.pool.stall_timeout_s + 5 * step_s):
                     if isinstance(event, Working):
                         at[rank] = sent[event.probe_index]

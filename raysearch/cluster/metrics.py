@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from ray.util.metrics import Counter, Gauge
 
 from raysearch.journal.records import Failure, Measurement, TrainingReport
+from raysearch.progress import Reading
 
 _REPEAT_S = 1.0
 
@@ -19,6 +20,8 @@ class Metrics:
             return made
 
         tags = {"name": "".join(c if c.isascii() and c.isprintable() else "_" for c in job_name)[:100]}
+        self._fraction = gauge("progress", "The part of the run's wall time that has passed, from 0 to 1")
+        self._left = gauge("time_left_seconds", "How much longer the run is expected to take")
         self._done = gauge("probes_done", "Probes of this job that are in the journal")
         self._pending = gauge("probes_pending", "Probes still to run")
         self._best = gauge("best_step_time_seconds", "The fastest step time measured at full size")
@@ -47,6 +50,11 @@ class Metrics:
         finally:
             ended.set()
             thread.join()
+
+    def progress(self, reading: Reading) -> None:
+        self._values[self._fraction] = reading.fraction
+        if reading.left_s is not None:
+            self._values[self._left] = reading.left_s
 
     def probes(self, done: int, pending: int) -> None:
         self._values[self._done] = done

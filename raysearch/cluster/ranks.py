@@ -46,6 +46,8 @@ class Ranks:
                 num_gpus=resources.get("GPU", 0),
                 resources={name: n for name, n in resources.items() if name not in ("CPU", "GPU")},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
+                # The dashboard's count of tasks is the run's progress: see `dashboard`.
+                enable_task_events=False,
             )
             self._nodes.append(actor.remote(label, pool.resource, pool.adapters))
         self._polls: dict[Any, Any] = {}
@@ -68,14 +70,13 @@ class Ranks:
         shares = zip(self._nodes, self._shares, strict=True)
         _get([node.start.remote(command, share, self._world_size, ports) for node, share in shares])
 
-    def send(self, line: str, what: str) -> None:
-        """`what` names the call in the dashboard."""
-        _get([node.send.options(name=what).remote(line) for node in self._nodes])
+    def send(self, line: str) -> None:
+        _get([node.send.remote(line) for node in self._nodes])
 
     def poll(self, wait_s: float) -> list[RankEvent]:
         for node in self._nodes:
             if node not in self._polls.values():
-                self._polls[node.events.options(enable_task_events=False).remote(wait_s)] = node
+                self._polls[node.events.remote(wait_s)] = node
         finished, _ = ray.wait(list(self._polls), timeout=2 * wait_s)
         for call in finished:
             del self._polls[call]

@@ -23,6 +23,7 @@ from raysearch.errors import ClusterError
 _OBJECT_STORE_BYTES = 200 * 2**20
 # As in pyproject.toml. Installing MindSpeed-LLM's requirements afterwards may put Ray 2.10 back.
 _OLDEST_RAY = (2, 49)
+EMBEDDED_RAY = "a local Ray"
 
 
 @contextmanager
@@ -112,7 +113,7 @@ def ray_session() -> Iterator[str]:
             _start_embedded(Path(home))
         if callable(on_termination) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination)
-        yield f"the Ray cluster at {address}" if address else "a local Ray"
+        yield f"the Ray cluster at {address}" if address else EMBEDDED_RAY
 
 
 def _join(address: str) -> None:

@@ -17,6 +17,7 @@ from raysearch.profiling.probes import SECONDS_PER_PROXY_RUN, SECONDS_PER_RUN, c
 from raysearch.profiling.proxy_runs import largest_faithful_run
 from raysearch.profiling.script_trainer import trainer_for
 from raysearch.search.capacity import likely_layouts
+from raysearch.search.durations import trial_time_s
 from raysearch.search.shortlist import shortlist
 from raysearch.space.legal import require_space
 
@@ -60,7 +61,7 @@ def dry_run(request: Request, notes: tuple[str, ...]) -> dict[str, Any]:
             command = secrets.hide_in_shell(command) if request.launch else command
         else:
             command = trainer.worker_command_line
-        device_s = devices * rough_time_s(probe, prior, per_node)
+        device_s = devices * (trial_time_s if kind == "trial" else rough_time_s)(probe, prior, per_node)
         return {"kind": kind, "what": str(probe), "command": command, "device_seconds": device_s}
 
     likely, trials_follow = likely_layouts(prior, space), request.validations > 0

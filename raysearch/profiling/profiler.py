@@ -156,7 +156,7 @@ class Profiler:
             wanted = self._runnable(wanted)
             self._notes.append(f"Megatron's own operators were not probed: {problem}")
         wanted = self._within_reach(wanted, prior.hardware)
-        new = self._missing(wanted)
+        new = self.missing(wanted)
         recorder.progress.say(f"{len(new)} probes to run, {len(wanted) - len(new)} already in the journal")
         if others := Counter(m.setup for m in recorder.journal.elsewhere(self.device.setup)):
             counts = "; ".join(f"{count} from {setup}" for setup, count in others.items())
@@ -206,7 +206,7 @@ class Profiler:
         lacking = MEGATRONS_OPERATORS if self.device.megatron_problem else ()
         return [probe for probe in probes if getattr(probe, "op", None) not in lacking]
 
-    def _missing(self, probes: Sequence[Probe]) -> list[Probe]:
+    def missing(self, probes: Sequence[Probe]) -> list[Probe]:
         measurements = self._recorder.journal.on(self.device.setup)
         known = {m.probe for m in measurements if m.settled and not m.traced_in}
         return [probe for probe in probes if probe not in known]
@@ -261,7 +261,7 @@ class Profiler:
         """These share the network, so they run alone, after everything else, and one tier at a time."""
         purpose = "links between nodes"
         for _ in range(_RESERVATIONS):
-            left = [probe for probe in self._missing(list(effort_s)) if _nodes(probe) <= self.pool.nodes]
+            left = [probe for probe in self.missing(list(effort_s)) if _nodes(probe) <= self.pool.nodes]
             if not left or time.time() > ends_at:
                 break
             pool, unfinished = replace(self.pool, ends_at=ends_at), False

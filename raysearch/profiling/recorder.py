@@ -1,12 +1,13 @@
 """Where a run's measurements go, and what they cost."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from raysearch.cluster.dashboard import task_bar
 from raysearch.cluster.meter import Meter
 from raysearch.cluster.metrics import Metrics
-from raysearch.cluster.start import ray_session
+from raysearch.cluster.start import EMBEDDED_RAY, ray_session
 from raysearch.job.budget import Budget
 from raysearch.journal.records import Failure, Measurement, TrainingReport
 from raysearch.journal.result import Spent
@@ -49,8 +50,12 @@ class Recorder:
 
 @contextmanager
 def recording(journal: Journal, name: str, budget: Budget | None, progress: Progress) -> Iterator[Recorder]:
-    """Holds a Ray, and starts the budget's clock."""
+    """Holds a Ray, shows the progress there, and starts the budget's clock."""
     meter = Meter(budget)
-    with ray_session() as which_ray, Metrics(name).exported() as metrics:
+    with ray_session() as which_ray, Metrics(name).exported() as metrics, ExitStack() as stack:
+        stack.enter_context(progress.watched(metrics.progress))
+        # The embedded Ray has no dashboard.
+        if which_ray != EMBEDDED_RAY:
+            stack.enter_context(progress.watched(stack.enter_context(task_bar()).show))
         progress.say(f"Results go to {journal.shown(str(journal.work_dir))}")
         yield Recorder(journal, progress, metrics, meter, which_ray)
