@@ -49,7 +49,7 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
         progress.shown(steps.STARTING),
         recording(journal, request.name or "job", request.budget, progress) as recorder,
     ):
-        pool, devices = pool_for(cluster, request.hardware, request.devices)
+        pool, devices = pool_for(cluster, request.hardware, request.devices, request.trials_at_once)
         progress.keep_within(lambda: recorder.meter.left_s(pool.devices))
         with profiler_on(pool, recorder, trainer.ranks) as profiler:
             # Job, now that the first ranks have said what the devices are.

@@ -21,7 +21,7 @@ SETUP = Setup(device="cpu", device_name="cpu", software="", busy_devices=2)
 class LocalRanks:
     pool = Pool("cpu", 1, 2)
 
-    def execute(self, command, timeout_s):
+    def follow(self, command, timeout_s):
         with tempfile.TemporaryDirectory() as folder:
             for name, content in command.files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ class LocalRanks:
         diagnosis = any(exits) and classify(
             {n: log for n, (_, log) in enumerate(read)}, dict(enumerate(exits))
         )
-        return Ended(tuple(ranks), diagnosis.failure() if diagnosis else None, {})
+        yield Ended(tuple(ranks), diagnosis.failure() if diagnosis else None, {})
 
     def _start(self, command, env, stem, rank):
         with stem.with_suffix(".events").open("w") as pipe, stem.with_suffix(".log").open("w") as log:

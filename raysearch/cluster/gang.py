@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from itertools import dropwhile
 from typing import TypeVar
 
@@ -109,6 +109,10 @@ class Gang:
 
         Some rank must write a line to its pipe within START_TIMEOUT_S, and after that every `stall_s`.
         """
+        return next(event for event in self.follow(command, stall_s) if isinstance(event, Ended))
+
+    def follow(self, command: Command, stall_s: float) -> Generator[tuple[int, str] | Ended, None, None]:
+        """`execute`, with each rank's lines as they come. Closing it early ends the ranks."""
         self._stop()
         size = self._world_size
         lines = [list[str]() for _ in range(size)]
@@ -119,16 +123,20 @@ class Gang:
             for rank, what in self._watch(max(START_TIMEOUT_S, stall_s), stall_s):
                 if isinstance(what, str):
                     lines[rank].append(what)
+                    yield rank, what
                     continue
                 statuses[rank] = what
                 if len(statuses) == size and not any(statuses.values()):
                     break
         except RanksError as error:
             stopped = error
+        except GeneratorExit:
+            self._stop()
+            raise
         outputs, files = self._stop(_COMMAND_TAIL_BYTES, with_files=True)
         shown = [self._secrets.hide(outputs.get(rank, "")) for rank in range(size)]
         ends = tuple(RankEnd(statuses.get(rank), tuple(lines[rank]), shown[rank]) for rank in range(size))
-        return Ended(ends, self._explained(stopped, outputs) if stopped else None, files)
+        yield Ended(ends, self._explained(stopped, outputs) if stopped else None, files)
 
     def close(self) -> None:
         """End the ranks for good. May be called from another thread."""
@@ -193,9 +201,10 @@ class Gang:
                 if isinstance(what, int) and (what or exits_fail):
                     deadline = min(deadline if failed else math.inf, time.monotonic() + _GRACE_S)
                     failed[rank] = what
-                elif not failed:
-                    allowed_s, deadline = stall_s, time.monotonic() + stall_s
                 yield rank, what
+                # Only now, as the time that the caller took is no silence of the ranks.
+                if not failed:
+                    allowed_s, deadline = stall_s, time.monotonic() + stall_s
         if not failed:
             raise RanksError(Failure(status="timeout", cause=f"no progress for {allowed_s:.0f} s"))
         rank, status = max(failed.items(), key=lambda item: item[1] < 0)

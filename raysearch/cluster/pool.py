@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ray
+
 from raysearch.cluster.autoscaler import Autoscaler, find_autoscaler, live_nodes
 from raysearch.errors import ClusterError
 from raysearch.job import DeviceKind, Hardware
@@ -42,6 +44,8 @@ class Pool:
     """The user's limit."""
     job_nodes: int | None = None
     """Nodes that the whole job would take."""
+    copies: int = 1
+    """How many trials may run at once, each on nodes of its own."""
     autoscaler: Autoscaler = Autoscaler()  # noqa: RUF009 - frozen
 
     @property
@@ -73,6 +77,16 @@ class Pool:
             node_size=size if size > per_node else 0,
             job_nodes=job_nodes,
         )
+
+    def with_copies(self, most: int) -> "Pool":
+        """As many as the idle nodes hold. The cluster does not grow for them."""
+        idle = int(ray.available_resources().get(self.resource, 0)) // max(self.node_size, self.per_node)
+        nodes = min(idle, self.up(), self.max_nodes or idle)
+        return replace(self, copies=max(min(nodes // (self.job_nodes or self.nodes), most), 1))
+
+    def held_by_a_trial(self) -> "Pool":
+        """All of a node's devices where there are several, or two could land on one and slow each other."""
+        return replace(self, per_node=self.node_size) if self.copies > 1 and self.node_size else self
 
     def resized(self) -> "Pool":
         """As much of the job as the cluster can hold now that nodes have come or gone. That may be none."""
@@ -159,12 +173,15 @@ def find_pool(
     raise ClusterError(_nothing_message(name if kind or resource else "device", live, autoscaler))
 
 
-def pool_for(settings: ClusterSettings, hardware: Hardware | None, asked: Sequence[int]) -> tuple[Pool, int]:
+def pool_for(
+    settings: ClusterSettings, hardware: Hardware | None, asked: Sequence[int], trials_at_once: int = 1
+) -> tuple[Pool, int]:
     """The part of the cluster that a job may use, and the job's device count: the one `asked`, if any."""
     kind, per_node = hardware.device if hardware else None, settings.devices_per_node
     cluster = find_pool(kind, settings.stall_timeout_s, settings.resource, settings.max_nodes, per_node)
     devices = asked[0] if asked else cluster.default_devices()
-    return replace(cluster.trimmed(devices, per_node), node_timeout_s=settings.node_timeout_s), devices
+    pool = cluster.trimmed(devices, per_node).with_copies(trials_at_once)
+    return replace(pool, node_timeout_s=settings.node_timeout_s), devices
 
 
 def _shape(resources: Mapping[str, float], name: str) -> tuple[int, str | None]:

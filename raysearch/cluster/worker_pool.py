@@ -42,7 +42,7 @@ class WorkerPool:
 
     def __init__(self, pool: Pool, meter: Meter, say: Callable[[str], None], program: Command) -> None:
         self.pool, self._meter, self._say, self.program = pool, meter, say, program
-        self.most_nodes = pool.max_nodes or pool.job_nodes or pool.nodes
+        self.most_nodes = pool.max_nodes or pool.copies * (pool.job_nodes or pool.nodes)
         self.notes: tuple[str, ...] = ()
         self.why_left_out: Callable[[Gang], str | None] = lambda gang: None
         """Asked of each node before it gets any work."""

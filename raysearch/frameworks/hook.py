@@ -55,6 +55,24 @@ def report_of(
     return report.replace(**_layers(probe, [next(events(each, "layers"), None) for each in lines]))
 
 
+class StepsSoFar:
+    """Follows the events of a run that is under way."""
+
+    def __init__(self, probe: TrainingProbe) -> None:
+        self._lines = [list[str]() for _ in range(probe.layout.world_size)]
+        self._probe = probe
+
+    def after(self, rank: int, line: str) -> TrainingReport | None:
+        """A report, if this line ends a step on the last of the ranks, and two have been timed."""
+        if rank >= len(self._lines) or not any(events([line], "step")):
+            return None
+        self._lines[rank].append(line)
+        if min(map(len, self._lines)) < len(self._lines[rank]):
+            return None
+        report = report_of(self._probe, self._lines, {})
+        return report if isinstance(report, TrainingReport) else None
+
+
 def _layers(probe: TrainingProbe, by_rank: Sequence[Any]) -> dict[str, Any]:
     """Nothing, unless the hook found just as many layers as the model has."""
     layout = probe.layout

@@ -125,6 +125,11 @@ class Request(ImageSettings, ClusterSettings, RankSettings, Planning):
     def compared_hardware(self) -> tuple[Hardware, ...]:
         return (self.hardware, *self.other_hardware) if self.hardware else ()
 
+    @property
+    def trials_at_once(self) -> int:
+        """At most. Side by side they save no device-hours, and learn less from each other."""
+        return 1 if self.budget and self.budget.device_hours else self.validations
+
     def part(self, kind: type[V]) -> V:
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 

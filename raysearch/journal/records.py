@@ -255,6 +255,10 @@ class Proposal(Value):
     """For the candidate, made before the run."""
     probe_predicted: Estimate
     """For what really ran, which may be a proxy run."""
+    heat: int = 0
+    """Of a run that is repeated in the play-off. The runs of one heat took turns on the same devices."""
+
+    _serialize = omit_when_unset("heat")
 
 
 Probe = Annotated[OperatorProbe | CollectiveProbe | TrainingProbe, Field(discriminator="kind")]
@@ -287,6 +291,10 @@ class Measurement(Value):
         if not proposal or not isinstance(probe, TrainingProbe):
             return False
         return probe.fake_rank is None and probe.layout == proposal.layout
+
+    @property
+    def heat(self) -> int:
+        return self.proposal.heat if self.proposal else 0
 
     def holds_for(self, program: str | None) -> bool:
         """Another program's runs and kernels say little of this one's."""

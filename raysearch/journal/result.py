@@ -25,7 +25,9 @@ class Proxy(Value):
 class Measured(Value):
     status: Literal["ok"] | FailureStatus
     step_time_s: float | None = None
-    """The median. With a proxy run, these figures are all the proxy run's."""
+    """The median, or what all its `runs` give. With a proxy run, these figures are all the proxy run's."""
+    runs: int = 1
+    """More if it was in the play-off. The other figures are then those of its first run."""
     peak_allocated_gib: float | None = None
     step_time_stdev_s: float | None = None
     step_times_s: tuple[float, ...] = ()

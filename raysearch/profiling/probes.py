@@ -12,7 +12,7 @@ from raysearch.cluster.pool import Pool
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.links import members_by_tier
 from raysearch.cost.timing import Described, Timing
-from raysearch.job import GIB, Job, Layout
+from raysearch.job import GIB, Hardware, Job, Layout
 from raysearch.job.hardware import Tier
 from raysearch.job.layouts import Floats, Layouts
 from raysearch.journal.records import CollectiveKind, CollectiveProbe, OperatorProbe, Probe, TrainingProbe
@@ -96,11 +96,16 @@ def _in_the_time_of_a_trial(
     return list(proxy_runs[: pool.nodes * max(int(trial_s / proxy_run_s), 1)])
 
 
+def start_time_s(run: TrainingProbe, hardware: Hardware) -> float:
+    """Roughly, until its first step."""
+    return _PROGRAM_START_S[hardware.device] if run.program else 1
+
+
 def rough_time_s(probe: Probe, prior: Estimator, per_node: int) -> float:
     """For how long a probe holds its nodes: for the progress bar, the budget and --dry-run."""
     if isinstance(probe, TrainingProbe):
-        start_s = _PROGRAM_START_S[prior.hardware.device] if probe.program else 1
-        return start_s + _STEPS_PER_PROXY_RUN * prior.estimate_probe(probe).step_time_s
+        steps_s = _STEPS_PER_PROXY_RUN * prior.estimate_probe(probe).step_time_s
+        return start_time_s(probe, prior.hardware) + steps_s
     return 0.4 if probe.kind == "collective" else 0.2 / per_node
 
 

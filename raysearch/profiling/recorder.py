@@ -43,7 +43,7 @@ class Recorder:
             log = self.journal.shown(str(log_path(self.journal.work_dir, measurement)))
             retry = ". Trying again" if will_retry else ""
             self.progress.say(f"{what} failed ({outcome.status}): {outcome.cause}{retry}. Log: {log}")
-        elif isinstance(outcome, TrainingReport) and proposal:
+        elif isinstance(outcome, TrainingReport) and proposal and not proposal.heat:
             predicted_s = proposal.probe_predicted.step_time_s
             self.progress.say(f"{what}: predicted {predicted_s:.3g} s, measured {outcome.step_time_s:.3g} s")
 

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from raysearch.cluster.command import Command, Ended
 from raysearch.cluster.gang import Gang
 from raysearch.errors import InputError
-from raysearch.frameworks.hook import START, WARM_UP_STEPS, events, hook_files, report_of
+from raysearch.frameworks.hook import START, WARM_UP_STEPS, StepsSoFar, events, hook_files, report_of
 from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
 from raysearch.frameworks.rewrite import args_for, require_known, variables_for
 from raysearch.frameworks.secrets import Secrets, masked
@@ -20,10 +21,12 @@ from raysearch.job.launch import Launch
 from raysearch.job.layout import feature_settings
 from raysearch.job.settings import RankSettings
 from raysearch.journal.messages import Ready
-from raysearch.journal.records import Failure, Outcome, TrainingProbe
-from raysearch.profiling.trainer import Files, Purpose, Trainer, on_a_node, warm_ranks
+from raysearch.journal.records import Failure, TrainingProbe
+from raysearch.profiling.trainer import Purpose, Seen, Trainer, on_a_node, warm_ranks
 
 _LEAST_TIMED_STEPS, _MOST_TIMED_STEPS = 4, 30
+# A run with less than this left is let finish.
+_WORTH_STOPPING_S = 5
 # A graph may not be captured over hooks, and gathered weights would pass for a layer's activations.
 _NOT_WATCHED = {"cuda_graph", "fsdp"}
 
@@ -51,11 +54,11 @@ class ScriptTrainer(Trainer):
     def command_line(self, probe: TrainingProbe, seconds: float, step_s: float) -> str:
         return self._shown(self._args(probe, self._steps(seconds, step_s)))
 
-    def train(
+    def follow(
         self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, purpose: Purpose
-    ) -> tuple[Outcome, Files]:
+    ) -> Generator[Seen, None, None]:
         steps = self._steps(seconds, step_s)
-        ranks = {"trial": self.profile_ranks, "traced proxy run": (0,), "proxy run": ()}[purpose]
+        ranks = {"trial": self.profile_ranks, "traced proxy run": (0,)}.get(purpose, ())
         chosen = self.profile_steps if purpose == "trial" and self.profile_steps else (steps + 2,)
         first, last = chosen[0], chosen[-1]
         if ranks:
@@ -73,14 +76,24 @@ class ScriptTrainer(Trainer):
             "profile_steps": (first, last),
             "watch": _to_watch(probe.workload, purpose),
         }
-        ended = gang.execute(self._command(args, probe, settings), gang.pool.stall_timeout_s + 5 * step_s)
+        command, stall_s = self._command(args, probe, settings), gang.pool.stall_timeout_s + 5 * step_s
+        so_far, may_stop = StepsSoFar(probe), purpose == "trial" and not ranks
+        with closing(gang.follow(command, stall_s)) as running:
+            for event in running:
+                if isinstance(event, Ended):
+                    yield self._seen(event, probe, args)
+                elif may_stop and (report := so_far.after(*event)):
+                    if (steps - len(report.losses)) * report.step_time_s > _WORTH_STOPPING_S:
+                        yield Seen(report, {}, has_ended=False)
+
+    def _seen(self, ended: Ended, probe: TrainingProbe, args: Sequence[str]) -> Seen:
         used = ended.ranks[: probe.layout.world_size]
         outputs = {number: rank.output for number, rank in enumerate(used)}
         outcome = ended.failure or report_of(probe, [rank.lines for rank in used], outputs)
         if not isinstance(outcome, Failure):
-            return outcome, ended.files
+            return Seen(outcome, ended.files)
         log = outcome.log or "".join(f"--- rank {rank} ---\n{text}\n" for rank, text in outputs.items())
-        return self._without_secrets(ended, outcome.replace(log=f"$ {self._shown(args)}\n{log}")), {}
+        return Seen(self._without_secrets(ended, outcome.replace(log=f"$ {self._shown(args)}\n{log}")), {})
 
     def _steps(self, seconds: float, step_s: float) -> int:
         return WARM_UP_STEPS + min(max(int(seconds / step_s), _LEAST_TIMED_STEPS), _MOST_TIMED_STEPS)
@@ -122,7 +135,7 @@ def _to_watch(workload: Workload, purpose: Purpose) -> tuple[str, ...]:
     """Of each layer. Nothing is added to a trial's timed steps."""
     if workload.model.vision or feature_settings(workload.stack.features).keys() & _NOT_WATCHED:
         return ()
-    return ("memory",) if purpose == "trial" else ("memory", "time")
+    return {"trial": ("memory",), "heat": ()}.get(purpose, ("memory", "time"))
 
 
 def trainer_for(settings: RankSettings, job: Job) -> Trainer:

@@ -2,9 +2,9 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from raysearch.cluster import rank_code
 from raysearch.cluster.command import NODES_PYTHON, Command
@@ -15,7 +15,15 @@ from raysearch.journal.messages import Ready
 from raysearch.journal.records import Failure, Outcome, TrainingProbe
 
 Files = Mapping[str, bytes]
-Purpose = Literal["proxy run", "traced proxy run", "trial"]
+Purpose = Literal["proxy run", "traced proxy run", "trial", "heat"]
+
+
+class Seen(NamedTuple):
+    outcome: Outcome
+    files: Files
+    """A profile."""
+    has_ended: bool = True
+    """Otherwise the outcome is a report of the steps so far."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +57,18 @@ class Trainer:
     def train(
         self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, purpose: Purpose
     ) -> tuple[Outcome, Files]:
-        """Time steps for about `seconds`. `step_s` is the expected step time. The files are a profile."""
+        """Time steps for about `seconds`. `step_s` is the expected step time."""
+        *_, last = self.follow(gang, probe, seconds, step_s, purpose)
+        return last.outcome, last.files
+
+    def follow(
+        self, gang: Gang, probe: TrainingProbe, seconds: float, step_s: float, purpose: Purpose
+    ) -> Generator[Seen, None, None]:
+        """`train`, for a caller that may want to stop it. These ranks take longer to restart than to end."""
         closed = Failure(status="error", fault="killed", cause="the gang was closed")
         traced = purpose == "traced proxy run"
         outcome = dict(gang.measure([probe], seconds, step_s, traced=traced)).get(probe, closed)
-        return outcome, gang.files() if traced else {}
+        yield Seen(outcome, gang.files() if traced else {})
 
 
 def on_a_node(python: str | None) -> str:

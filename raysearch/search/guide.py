@@ -9,7 +9,7 @@ from raysearch.cost.estimator import Estimator
 from raysearch.job import Layout
 from raysearch.job.layout import WORDS
 from raysearch.job.layouts import Layouts
-from raysearch.journal.records import Measurement, TrainingProbe
+from raysearch.journal.records import Failure, Measurement, TrainingProbe
 from raysearch.search.agreement import diverging, without_diverging
 from raysearch.search.listed_stages import with_listed_stages
 from raysearch.search.ranking import last_resort, predicted_standings, recorded_layouts, standings_after
@@ -47,7 +47,12 @@ class Guide:
     def _validates_this_job(self, run: Measurement) -> bool:
         job, proposal, probe = self.job, run.proposal, run.probe
         assert proposal and isinstance(probe, TrainingProbe)
-        if not run.settled or proposal.workload != job.workload or proposal.hardware != job.hardware:
+        if (
+            not _stands_for_its_layout(run)
+            or not run.settled
+            or proposal.workload != job.workload
+            or proposal.hardware != job.hardware
+        ):
             return False
         allowed = allowed_by_fix(job, proposal.layout) and proposal.layout.world_size == job.devices
         return allowed or proposal.layout == self.baseline
@@ -61,9 +66,11 @@ class Guide:
         """Whether any proxy run or trial has come as far as using the devices' memory."""
         return any(m.settled and isinstance(m.probe, TrainingProbe) for m in self._evidence)
 
-    def observe(self, run: Measurement) -> None:
-        self.runs.append(run)
-        self._evidence.append(run)
+    def observe(self, *runs: Measurement) -> None:
+        for run in filter(_stands_for_its_layout, runs):
+            replaced = run.probe if run.heat else None
+            self.runs = [*(each for each in self.runs if each.probe != replaced), run]
+        self._evidence += runs
         self._space = as_learned(self._space, self._evidence, self.baseline)
         self._refit()
 
@@ -120,3 +127,8 @@ def _recomputes_needlessly(layout: Layout, workable: set[Layout]) -> bool:
     """The same layout with less recompute also fits, and cannot be slower."""
     lighter = WORDS["recompute"][: WORDS["recompute"].index(layout.recompute)]
     return any(family(layout).replace(recompute=mode) in workable for mode in lighter)
+
+
+def _stands_for_its_layout(run: Measurement) -> bool:
+    """Its first run does, unless it runs out of memory in a heat: then it would in training too."""
+    return not run.heat or (isinstance(run.outcome, Failure) and run.settled)

@@ -15,14 +15,13 @@ from raysearch.journal.records import Estimate, Failure, Measurement, TrainingRe
 from raysearch.search.agreement import diverging
 from raysearch.search.capacity import leanest
 from raysearch.search.listed_stages import with_listed_stages
+from raysearch.search.play_off import heat_runs, timed_in_heats, timed_once
 from raysearch.search.shortlist import family, folded, shortlist
 from raysearch.space.fix import allowed_by_fix
 from raysearch.space.legal import Space
 from raysearch.space.limits import within_limits
 from raysearch.space.rules import why_illegal
 
-# The standard error of a median, over that of a mean.
-_MEDIAN_ERROR = 1.253
 # A shape-only step may refute some finalists.
 _SPARE_LAYOUTS = 3
 
@@ -40,6 +39,8 @@ class Standing:
     run: Measurement | None = None
     recorded: Sequence[WholeRun] = ()
     """Its runs among the evidence, if it has no `run` of this search."""
+    repeats: int = 0
+    """Its runs in the play-off, which `step_time_s` rests on too."""
 
     @property
     def was_timed(self) -> bool:
@@ -68,6 +69,12 @@ def standings_after(
 ) -> list[Standing]:
     """A run that trains differently counts as failed, however fast it is."""
     wrong, standings = diverging(runs, baseline), []
+    heats = heat_runs(run for run in estimator.evidence if isinstance(run.outcome, TrainingReport))
+    rivals = [run for run in runs if run.probe in heats and isinstance(run.outcome, TrainingReport)]
+    times = (
+        timed_in_heats([[run, *heats[run.probe]] for run in rivals], estimator.run_noise) if rivals else []
+    )
+    played_off = {run.probe: timed for run, timed in zip(rivals, times, strict=True)}
     for run in runs:
         proposal, outcome, noise = run.proposal, run.outcome, estimator.run_noise
         assert proposal
@@ -77,9 +84,9 @@ def standings_after(
         elif not run.is_whole:
             step_time_s = estimator.estimate(proposal.workload, proposal.layout).step_time_s
         elif isinstance(outcome, TrainingReport):
-            scatter = outcome.step_time_stdev_s / outcome.step_time_s
-            noise = math.hypot(noise, _MEDIAN_ERROR * scatter / math.sqrt(len(outcome.step_times_s)))
-        standings.append(Standing(proposal.layout, proposal.predicted, step_time_s, noise, run))
+            step_time_s, noise = played_off.get(run.probe) or timed_once(outcome, noise)
+        repeats = len(heats.get(run.probe, ()))
+        standings.append(Standing(proposal.layout, proposal.predicted, step_time_s, noise, run, (), repeats))
     return standings
 
 

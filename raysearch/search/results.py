@@ -37,7 +37,9 @@ _WORTH_SAYING = 1.01
 _NEAR_THE_LIMIT, _MUCH_SLOWER, _MUCH_FULLER = 1.25, 1.25, 1.5
 
 
-def _measured(run: Measurement, work_dir: Path | None) -> Measured:
+def _measured(standing: Standing, work_dir: Path | None) -> Measured | None:
+    if not (run := standing.run):
+        return None
     probe, outcome, proxy = run.probe, run.outcome, None
     assert isinstance(probe, TrainingProbe) and run.proposal
     if not run.is_whole:
@@ -53,7 +55,8 @@ def _measured(run: Measurement, work_dir: Path | None) -> Measured:
     assert isinstance(outcome, TrainingReport)
     return Measured(
         status="ok",
-        step_time_s=outcome.step_time_s,
+        step_time_s=(standing.repeats and standing.step_time_s) or outcome.step_time_s,
+        runs=1 + standing.repeats,
         peak_allocated_gib=outcome.peak_allocated_gib or None,
         step_time_stdev_s=outcome.step_time_stdev_s,
         step_times_s=outcome.step_times_s,
@@ -95,7 +98,7 @@ def _candidates(
         Candidate(
             layout=standing.layout,
             predicted=standing.predicted,
-            measured=_measured(standing.run, work_dir) if standing.run else None,
+            measured=_measured(standing, work_dir),
             recorded=_recorded(standing),
             args=tuple(framework_args(job.framework, workload, standing.layout)),
             expected_step_time_s=standing.step_time_s,

@@ -1,6 +1,8 @@
-"""One Tune trial: a real run of a candidate, or of a proxy for it."""
+"""One Tune trial: a real run of a candidate or of a proxy for it, or a heat of the play-off."""
 
-from dataclasses import dataclass
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -12,22 +14,59 @@ from raysearch.cluster.placement import request
 from raysearch.cluster.pool import Pool
 from raysearch.cluster.racks import in_rack_order
 from raysearch.journal.records import Measurement, Proposal, Setup, TrainingProbe, TrainingReport
-from raysearch.profiling.probes import SECONDS_PER_RUN
-from raysearch.profiling.trainer import Files, Trainer
+from raysearch.profiling.probes import SECONDS_PER_RUN, start_time_s
+from raysearch.profiling.trainer import Files, Purpose, Trainer
 
 METRIC = "step_time_s"
+_WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 4
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run."""
+
+    probe: TrainingProbe
+    proposal: Proposal
+    step_s: float
+    """The step time that is expected."""
+
+    @staticmethod
+    def repeating(run: Measurement, heat: int) -> "Entry":
+        assert (
+            run.proposal and isinstance(run.probe, TrainingProbe) and isinstance(run.outcome, TrainingReport)
+        )
+        return Entry(run.probe, run.proposal.replace(heat=heat), run.outcome.step_time_s)
+
+    @property
+    def timing_s(self) -> float:
+        """Many short heats cancel more noise than a few long ones, as long as starting a run is cheap."""
+        return min(SECONDS_PER_RUN, self._start_s) if self.proposal.heat else SECONDS_PER_RUN
+
+    @property
+    def wall_s(self) -> float:
+        """Roughly, for how long it holds the devices."""
+        timed_s = max(self.timing_s, _LEAST_TIMED_STEPS * self.step_s)
+        return self._start_s + _WARM_UP_STEPS * self.step_s + timed_s
+
+    @property
+    def _start_s(self) -> float:
+        return start_time_s(self.probe, self.proposal.hardware)
 
 
 @dataclass(frozen=True, repr=False)
 class Assignment:
     """What the searcher hands to a trial."""
 
-    probe: TrainingProbe
-    proposal: Proposal
+    entries: tuple[Entry, ...]
     pool: Pool
 
+    @property
+    def heat(self) -> int:
+        return self.entries[0].proposal.heat
+
     def __repr__(self) -> str:
-        return f"run {self.proposal.layout}"
+        layouts = "; ".join(str(each.proposal.layout) for each in self.entries)
+        return f"heat {self.heat}: {layouts}" if self.heat else f"run {layouts}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,15 +74,17 @@ class Returned:
     """Tune would flatten a plain dict in a trial's result, and write its bytes into its own logs."""
 
     run: Measurement
-    files: Files
+    files: Files = field(default_factory=dict)
+    has_ended: bool = True
+    """Otherwise `run` has the steps so far."""
 
 
 class _Devices(tune.PlacementGroupFactory):
     """A trial declares all its devices at once, as a placement group nested in one could wait for ever."""
 
     def __init__(self, pool: Pool) -> None:
-        super().__init__([{}, *pool.bundles], "STRICT_SPREAD", name=str(pool.avoided))
-        self._pool = pool
+        self._pool = pool.held_by_a_trial()
+        super().__init__([{}, *self._pool.bundles], "STRICT_SPREAD", name=str(pool.avoided))
 
     def to_placement_group(self) -> PlacementGroup:
         return request(self._pool, "validation")
@@ -57,25 +98,38 @@ class ValidationTrial(tune.Trainable):
         return _Devices(config["assignment"].pool)
 
     def setup(self, config: dict[str, Any], ranks_setup: Setup, trainer: Trainer) -> None:  # type: ignore[override]
-        self._assignment: Assignment = config["assignment"]
-        self._setup, self._trainer, pool = ranks_setup, trainer, self._assignment.pool
+        self._setup, self._trainer, pool = ranks_setup, trainer, config["assignment"].pool
+        self._results = self._run(config["assignment"])
         group = ray.util.get_current_placement_group()
         assert group
         self._gang = Gang(pool, group, in_rack_order(pool, group), "validation", trainer.ranks)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._assignment = new_config["assignment"]
+        self._results.close()
+        self._results = self._run(new_config["assignment"])
         return True
 
     def step(self) -> dict[str, Any]:
-        probe, proposal = self._assignment.probe, self._assignment.proposal
-        expected_s = proposal.probe_predicted.step_time_s
-        outcome, files = self._trainer.train(self._gang, probe, SECONDS_PER_RUN, expected_s, "trial")
-        run = Measurement(setup=self._setup, probe=probe, outcome=outcome, proposal=proposal)
-        step_time_s = outcome.step_time_s if isinstance(outcome, TrainingReport) else float("inf")
-        return {"done": True, METRIC: step_time_s, "returned": Returned(run, files)}
+        return next(self._results)
+
+    def _run(self, assignment: Assignment) -> Generator[dict[str, Any], None, None]:
+        """A result for each run, and for each step after which it may be stopped. Closing it ends the run."""
+        purpose: Purpose = "heat" if assignment.heat else "trial"
+        for entry in assignment.entries:
+            training = self._trainer.follow(self._gang, entry.probe, entry.timing_s, entry.step_s, purpose)
+            with closing(training):
+                for outcome, files, has_ended in training:
+                    run = Measurement(
+                        setup=self._setup, probe=entry.probe, outcome=outcome, proposal=entry.proposal
+                    )
+                    yield {
+                        "done": has_ended and entry is assignment.entries[-1],
+                        METRIC: outcome.step_time_s if isinstance(outcome, TrainingReport) else float("inf"),
+                        "returned": Returned(run, files, has_ended),
+                    }
 
     def cleanup(self) -> None:
+        self._results.close()
         self._gang.close()
 
     def __repr__(self) -> str:

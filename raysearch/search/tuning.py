@@ -17,6 +17,7 @@ from ray.tune.experiment import Trial
 from raysearch.cluster.command import Command
 from raysearch.cluster.lone_process import Left
 from raysearch.cluster.lone_task import run_on_a_node
+from raysearch.cluster.meter import Meter
 from raysearch.cluster.placement import check_wait
 from raysearch.cluster.pool import Pool
 from raysearch.cluster.start import environment
@@ -32,6 +33,7 @@ from raysearch.profiling.recorder import Recorder
 from raysearch.profiling.trainer import Trainer
 from raysearch.search.acceptance import Acceptance
 from raysearch.search.guide import Guide
+from raysearch.search.scheduler import RivalScheduler
 from raysearch.search.searcher import LayoutSearcher
 from raysearch.search.trial import ValidationTrial
 from raysearch.space.legal import Space
@@ -43,17 +45,19 @@ _TUNE_VARIABLES = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    # The searcher knows how many trials the cluster holds.
+    "TUNE_MAX_PENDING_TRIALS_PG": "1000",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
 
 class _Watch(tune.Callback):
-    """Ends the wait for devices that never come, counts their time, and records trials whose actor died."""
+    """Ends the wait for devices that never come, counts their time, and reports trials whose actor died."""
 
-    def __init__(self, searcher: LayoutSearcher, setup: Setup, recorder: Recorder) -> None:
-        self._searcher, self._setup, self._recorder = searcher, setup, recorder
-        self._held = ExitStack()
+    def __init__(self, searcher: LayoutSearcher, meter: Meter) -> None:
+        self._searcher, self._meter = searcher, meter
+        self._held, self._devices = ExitStack(), 0
         self._last_running = self._last_checked = time.monotonic()
         self._trials = 0
 
@@ -64,18 +68,27 @@ class _Watch(tune.Callback):
         self._held.close()
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        if self._searcher.error:
+            raise self._searcher.error
         now = time.monotonic()
-        # Choosing a new trial can take long, and is no wait for devices.
-        if len(trials) > self._trials or not trials or trials[-1].status != Trial.PENDING:
+        running, pending = (
+            [x for x in trials if x.status == each] for each in (Trial.RUNNING, Trial.PENDING)
+        )
+        # Between two trials an actor keeps its devices.
+        if running:
+            self._hold(sum(_pool_of(trial).held_by_a_trial().devices for trial in running))
+        # Choosing a new trial can take long, and is no wait for devices. Nor is waiting for another's.
+        if len(trials) > self._trials or running or not pending:
             self._last_running, self._trials = now, len(trials)
         elif now - self._last_checked > 1:
-            self._last_checked = now
-            pool = trials[-1].config["assignment"].pool
+            self._last_checked, pool = now, _pool_of(pending[0])
             check_wait(pool, now - self._last_running, _ACTOR_START_S * (pool.up() >= pool.nodes))
 
-    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        self._held.close()
-        self._held.enter_context(self._recorder.meter.holding(trial.config["assignment"].pool.devices))
+    def _hold(self, devices: int) -> None:
+        if devices != self._devices:
+            self._held.close()
+            self._held.enter_context(self._meter.holding(devices))
+            self._devices = devices
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         error = trial.get_pickled_error()
@@ -83,8 +96,12 @@ class _Watch(tune.Callback):
         died = not isinstance(error, RayTaskError)
         cause = "the trial's actor died, or its node did" if died else log.strip().rpartition("\n")[2]
         failure = Failure(status="error", fault="node_lost" if died else "other", cause=cause, log=log)
-        run = Measurement(setup=self._setup, probe=trial.config["assignment"].probe, outcome=failure)
-        self._recorder.record(run, self._searcher.will_retry)
+        self._searcher.actor_failed(trial.trial_id, failure)
+
+
+def _pool_of(trial: Trial) -> Pool:
+    pool: Pool = trial.config["assignment"].pool
+    return pool
 
 
 @contextmanager
@@ -140,7 +157,7 @@ def try_baseline(guide: Guide, profiler: Profiler, trainer: Trainer, recorder: R
                 profiler.device,
                 trainer,
                 recorder,
-                phase="running your layout",
+                only_baseline=True,
             )
 
 
@@ -152,22 +169,27 @@ def tune_layouts(
     trainer: Trainer,
     recorder: Recorder,
     acceptance: Acceptance | None = None,
-    phase: str = "searching",
+    only_baseline: bool = False,
 ) -> Tuned:
     """Really run up to `validate` candidates, earlier runs included, and none that `acceptance` refuses.
 
     Raises RaysearchError if the user's own layout fails for any reason but memory.
     """
+    phase, scheduler = "running your layout" if only_baseline else "searching", RivalScheduler(guide)
     with recorder.progress.phase(phase, max(validate - len(guide.runs), 0)) as advance, _quiet_tune():
-        searcher = LayoutSearcher(guide, validate, pool, device, recorder, advance, acceptance)
+        searcher = LayoutSearcher(
+            guide, validate, pool, device, recorder, advance, acceptance, None if only_baseline else scheduler
+        )
         while searcher.next_assignment():
             try:
-                _tune(searcher, device.setup, trainer, recorder)
+                _tune(searcher, scheduler, device.setup, trainer, recorder)
             except NoDevicesError as missing:
                 recorder.progress.say(str(missing))
                 searcher.devices_did_not_come(missing)
             else:
                 break
+    if searcher.error:
+        raise searcher.error
     if searcher.fatal:
         raise _stopped_by(searcher.fatal, guide.baseline, recorder.journal)
     reasons, notes, skipped = Counter(searcher.not_run.values()), [], None
@@ -190,14 +212,17 @@ def _stopped_by(run: Measurement, baseline: Layout | None, journal: Journal) -> 
     return RaysearchError(f"{what} failed{where}, so nothing more was tried: {run.outcome.cause}. Log: {log}")
 
 
-def _tune(searcher: LayoutSearcher, setup: Setup, trainer: Trainer, recorder: Recorder) -> None:
+def _tune(
+    searcher: LayoutSearcher, scheduler: RivalScheduler, setup: Setup, trainer: Trainer, recorder: Recorder
+) -> None:
     """Until the search ends. Raises NoDevicesError if a trial's devices do not come."""
-    with _scratch_directory() as storage, closing(_Watch(searcher, setup, recorder)) as watch:
+    with _scratch_directory() as storage, closing(_Watch(searcher, recorder.meter)) as watch:
         trainable = tune.with_parameters(ValidationTrial, ranks_setup=setup, trainer=trainer)
         # The dashboard shows this name, which would be that of Tune's wrapper.
         trainable.__qualname__ = ValidationTrial.__name__
         search = tune.TuneConfig(
             search_alg=searcher,
+            scheduler=scheduler,
             num_samples=-1,
             reuse_actors=True,
             trial_name_creator=lambda trial: repr(trial.config["assignment"]),

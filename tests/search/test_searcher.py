@@ -10,6 +10,8 @@ from raysearch.cost.estimator import Estimator
 from raysearch.errors import NoDevicesError
 from raysearch.job.presets import PRESETS
 from raysearch.journal.messages import Ready
+from raysearch.journal.records import Failure
+from raysearch.journal.store import open_journal
 from raysearch.profiling.recorder import Recorder
 from raysearch.progress import Progress
 from raysearch.search.guide import Guide
@@ -19,12 +21,18 @@ from tests.models import LLAMA, SETUP, job, workload
 
 
 @pytest.fixture
-def searcher(monkeypatch):
+def journal(tmp_path):
+    with open_journal(tmp_path) as opened:
+        yield opened
+
+
+@pytest.fixture
+def searcher(monkeypatch, journal):
     """On a cluster whose autoscaler has taken every worker away."""
     monkeypatch.setattr(ray, "nodes", list)
     guide = Guide(Estimator(PRESETS["cpu"], "fp32"), Space(job(workload(LLAMA, 32, 4), 4, "cpu")))
     pool = Pool("cpu", 4, 1, autoscaler=Autoscaler((NodeType({"CPU": 1}, 4),), 4))
-    device, recorder = Ready(setup=SETUP, memory_gib=8), Recorder(None, Progress(), Metrics("test"))
+    device, recorder = Ready(setup=SETUP, memory_gib=8), Recorder(journal, Progress(), Metrics("test"))
     return LayoutSearcher(guide, 1, pool, device, recorder, lambda *_: None)
 
 
@@ -35,9 +43,10 @@ def test_a_wait_is_no_attempt_and_the_trial_goes_on_with_the_nodes_that_had_come
     for trial in "abc":
         config = searcher.suggest(trial)
         assert config["assignment"].pool.nodes == 3
-        searcher.on_trial_complete(trial, error=True)
-        retried.append(searcher.will_retry)
+        searcher.actor_failed(trial, Failure(status="error", cause="it died"))
+        retried.append(not searcher.not_run)
     assert retried == [True, True, False] and list(searcher.not_run.values()) == ["its actor failed"]
+    assert not searcher.error
 
 
 def test_when_no_node_comes_the_candidate_is_passed_over(searcher):
