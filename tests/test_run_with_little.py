@@ -15,8 +15,8 @@ from raysearch.journal.store import open_journal
 from raysearch.profiling import profiler
 from raysearch.profiling.recorder import Recorder
 from raysearch.progress import Progress
+from raysearch.search.agenda import Agenda
 from raysearch.search.guide import fit_predictors
-from raysearch.search.searcher import LayoutSearcher
 from raysearch.search.tuning import acceptance_on
 from raysearch.space.legal import Space
 from tests.models import SETUP
@@ -78,7 +78,7 @@ def test_no_real_run_is_spent_on_a_layout_that_a_node_refuses(two_nodes, script)
     guide, recorder = fit_predictors(space, [], "program", None), Recorder(None, Progress(), Metrics("test"))
     acceptance = acceptance_on(pool, request.part(RankSettings), space, 3, recorder)
     device = Ready(setup=SETUP, memory_gib=8)
-    searcher = LayoutSearcher(guide, 1, pool, device, recorder, lambda *_: None, acceptance)
+    agenda = Agenda(guide, 1, pool, device, recorder, lambda *_: None, acceptance)
     assert guide.propose().micro_batch_size == 4
-    assert searcher.next_assignment().proposal.layout.micro_batch_size == 2
+    assert agenda.upcoming().entries[0].proposal.layout.micro_batch_size == 2
     assert "our kernels take two sequences" in str(acceptance.refused)

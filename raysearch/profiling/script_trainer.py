@@ -21,7 +21,7 @@ from raysearch.job.launch import Launch
 from raysearch.job.layout import feature_settings
 from raysearch.job.settings import RankSettings
 from raysearch.journal.messages import Ready
-from raysearch.journal.records import Failure, TrainingProbe
+from raysearch.journal.records import Failure, TrainingProbe, TrainingReport
 from raysearch.profiling.trainer import Purpose, Seen, Trainer, on_a_node, warm_ranks
 
 _LEAST_TIMED_STEPS, _MOST_TIMED_STEPS = 4, 30
@@ -82,9 +82,8 @@ class ScriptTrainer(Trainer):
             for event in running:
                 if isinstance(event, Ended):
                     yield self._seen(event, probe, args)
-                elif may_stop and (report := so_far.after(*event)):
-                    if (steps - len(report.losses)) * report.step_time_s > _WORTH_STOPPING_S:
-                        yield Seen(report, {}, has_ended=False)
+                elif may_stop and (report := so_far.after(*event)) and _is_worth_stopping(report, steps):
+                    yield Seen(report, {}, has_ended=False)
 
     def _seen(self, ended: Ended, probe: TrainingProbe, args: Sequence[str]) -> Seen:
         used = ended.ranks[: probe.layout.world_size]
@@ -129,6 +128,10 @@ class ScriptTrainer(Trainer):
         seen = [event["variables"] for rank in ended.ranks for event in events(rank.lines, "environment")]
         secrets = Secrets(self.launch.secrets, *seen)
         return failure.replace(cause=secrets.hide(failure.cause), log=secrets.hide(failure.log))
+
+
+def _is_worth_stopping(so_far: TrainingReport, steps: int) -> bool:
+    return (steps - len(so_far.losses)) * so_far.step_time_s > _WORTH_STOPPING_S
 
 
 def _to_watch(workload: Workload, purpose: Purpose) -> tuple[str, ...]:

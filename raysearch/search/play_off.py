@@ -19,6 +19,8 @@ _MEDIAN_ERROR = 1.253
 # The noise that was expected counts as this many runs, beside the scatter that the heats show.
 _PRIOR_RUNS = 2
 _OUTLIER_SIGMAS = 1.345
+# A run that misses by more than this many times the usual miss was disturbed.
+_WILD_MISS = 4
 
 
 class Timed(NamedTuple):
@@ -64,7 +66,9 @@ def timed_in_heats(rivals: Sequence[Sequence[Measurement]], noise: float) -> lis
     _, residuals = _fit(log_s, whose, when, np.hypot(noise, errors), noise)
     in_heat = heats > 0
     freedom = max(in_heat.sum() - len(set(heats[in_heat])) - len(rivals) + 1, 0)
-    squares = (residuals[in_heat] ** 2).sum() + _PRIOR_RUNS * (noise**2 + np.mean(errors**2))
+    misses = np.abs(residuals[in_heat])
+    squares = (np.minimum(misses, _WILD_MISS * max(noise, np.median(misses))) ** 2).sum()
+    squares += _PRIOR_RUNS * (noise**2 + np.mean(errors**2))
     scatter = math.sqrt(squares / (freedom + _PRIOR_RUNS))
     own_log_s, _ = _fit(log_s, whose, when, np.full(len(runs), scatter), max(noise, scatter))
     weights = 1 / np.where(in_heat, scatter**2, max(noise, scatter) ** 2 + errors**2)

@@ -13,7 +13,7 @@ from raysearch.job import GIB, Job, Layout
 from raysearch.job.launch import Launch
 from raysearch.job.layouts import Layouts
 from raysearch.job.lengths import tokens_per_step
-from raysearch.journal.records import Failure, Measurement, TrainingProbe, TrainingReport
+from raysearch.journal.records import Failure, TrainingProbe, TrainingReport
 from raysearch.journal.result import Baseline, Basis, Candidate, Measured, Proxy, Result, Source, SpaceSummary
 from raysearch.journal.store import log_path
 from raysearch.search.agreement import agreements

@@ -64,6 +64,10 @@ class Assignment:
     def heat(self) -> int:
         return self.entries[0].proposal.heat
 
+    @property
+    def wall_s(self) -> float:
+        return sum(each.wall_s for each in self.entries)
+
     def __repr__(self) -> str:
         layouts = "; ".join(str(each.proposal.layout) for each in self.entries)
         return f"heat {self.heat}: {layouts}" if self.heat else f"run {layouts}"

@@ -25,15 +25,15 @@ from raysearch.errors import NoDevicesError, RaysearchError
 from raysearch.job import Layout
 from raysearch.job.settings import RankSettings
 from raysearch.journal.messages import Ready
-from raysearch.journal.records import Failure, Measurement, Setup
+from raysearch.journal.records import Failure, Measurement
 from raysearch.journal.result import Skipped
 from raysearch.journal.store import Journal, log_path
 from raysearch.profiling.profiler import Profiler
 from raysearch.profiling.recorder import Recorder
 from raysearch.profiling.trainer import Trainer
 from raysearch.search.acceptance import Acceptance
+from raysearch.search.agenda import Agenda
 from raysearch.search.guide import Guide
-from raysearch.search.scheduler import RivalScheduler
 from raysearch.search.searcher import LayoutSearcher
 from raysearch.search.trial import ValidationTrial
 from raysearch.space.legal import Space
@@ -175,29 +175,25 @@ def tune_layouts(
 
     Raises RaysearchError if the user's own layout fails for any reason but memory.
     """
-    phase, scheduler = "running your layout" if only_baseline else "searching", RivalScheduler(guide)
+    phase = "running your layout" if only_baseline else "searching"
     with recorder.progress.phase(phase, max(validate - len(guide.runs), 0)) as advance, _quiet_tune():
-        searcher = LayoutSearcher(
-            guide, validate, pool, device, recorder, advance, acceptance, None if only_baseline else scheduler
-        )
-        while searcher.next_assignment():
+        agenda = Agenda(guide, validate, pool, device, recorder, advance, acceptance, not only_baseline)
+        while agenda.upcoming():
             try:
-                _tune(searcher, scheduler, device.setup, trainer, recorder)
+                _tune(agenda, trainer)
             except NoDevicesError as missing:
                 recorder.progress.say(str(missing))
-                searcher.devices_did_not_come(missing)
+                agenda.devices_did_not_come(missing)
             else:
                 break
-    if searcher.error:
-        raise searcher.error
-    if searcher.fatal:
-        raise _stopped_by(searcher.fatal, guide.baseline, recorder.journal)
-    reasons, notes, skipped = Counter(searcher.not_run.values()), [], None
-    if searcher.stopped_early and guide.runs:
+    if agenda.fatal:
+        raise _stopped_by(agenda.fatal, guide.baseline, recorder.journal)
+    reasons, notes, skipped = Counter(agenda.not_run.values()), [], None
+    if agenda.stopped_early and guide.runs:
         notes.append(f"validation stopped after {len(guide.runs)} run(s), as nothing left is likely to win")
     notes += [f"{count} candidate(s) were not run: {why}" for why, count in reasons.items()]
     if reasons and not guide.runs:
-        skipped = Skipped(cause=next(iter(reasons)), by_fault=searcher.hindered_by_a_fault)
+        skipped = Skipped(cause=next(iter(reasons)), by_fault=agenda.hindered_by_a_fault)
     return Tuned(tuple(notes), skipped)
 
 
@@ -212,17 +208,16 @@ def _stopped_by(run: Measurement, baseline: Layout | None, journal: Journal) -> 
     return RaysearchError(f"{what} failed{where}, so nothing more was tried: {run.outcome.cause}. Log: {log}")
 
 
-def _tune(
-    searcher: LayoutSearcher, scheduler: RivalScheduler, setup: Setup, trainer: Trainer, recorder: Recorder
-) -> None:
-    """Until the search ends. Raises NoDevicesError if a trial's devices do not come."""
-    with _scratch_directory() as storage, closing(_Watch(searcher, recorder.meter)) as watch:
-        trainable = tune.with_parameters(ValidationTrial, ranks_setup=setup, trainer=trainer)
+def _tune(agenda: Agenda, trainer: Trainer) -> None:
+    """Until the search ends. Raises NoDevicesError if no trial's devices come."""
+    searcher = LayoutSearcher(agenda)
+    with _scratch_directory() as storage, closing(_Watch(searcher, agenda.recorder.meter)) as watch:
+        trainable = tune.with_parameters(ValidationTrial, ranks_setup=agenda.device.setup, trainer=trainer)
         # The dashboard shows this name, which would be that of Tune's wrapper.
         trainable.__qualname__ = ValidationTrial.__name__
         search = tune.TuneConfig(
             search_alg=searcher,
-            scheduler=scheduler,
+            scheduler=agenda.scheduler,
             num_samples=-1,
             reuse_actors=True,
             trial_name_creator=lambda trial: repr(trial.config["assignment"]),

@@ -14,6 +14,7 @@ from raysearch.journal.records import Failure
 from raysearch.journal.store import open_journal
 from raysearch.profiling.recorder import Recorder
 from raysearch.progress import Progress
+from raysearch.search.agenda import Agenda
 from raysearch.search.guide import Guide
 from raysearch.search.searcher import LayoutSearcher
 from raysearch.space.legal import Space
@@ -27,30 +28,39 @@ def journal(tmp_path):
 
 
 @pytest.fixture
-def searcher(monkeypatch, journal):
+def agenda(monkeypatch, journal):
     """On a cluster whose autoscaler has taken every worker away."""
     monkeypatch.setattr(ray, "nodes", list)
     guide = Guide(Estimator(PRESETS["cpu"], "fp32"), Space(job(workload(LLAMA, 32, 4), 4, "cpu")))
     pool = Pool("cpu", 4, 1, autoscaler=Autoscaler((NodeType({"CPU": 1}, 4),), 4))
     device, recorder = Ready(setup=SETUP, memory_gib=8), Recorder(journal, Progress(), Metrics("test"))
-    return LayoutSearcher(guide, 1, pool, device, recorder, lambda *_: None)
+    return Agenda(guide, 1, pool, device, recorder, lambda *_: None)
 
 
-def test_a_wait_is_no_attempt_and_the_trial_goes_on_with_the_nodes_that_had_come(searcher):
+def test_a_wait_is_no_attempt_and_the_trial_goes_on_with_the_nodes_that_had_come(agenda):
+    searcher = LayoutSearcher(agenda)
     assert searcher.suggest("waits")["assignment"].pool.nodes == 4 and searcher.suggest("another") is None
-    searcher.devices_did_not_come(NoDevicesError("one is missing", nodes_up=3))
-    retried = []
+    agenda.devices_did_not_come(NoDevicesError("one is missing", nodes_up=3))
+    searcher, retried = LayoutSearcher(agenda), []
     for trial in "abc":
         config = searcher.suggest(trial)
         assert config["assignment"].pool.nodes == 3
         searcher.actor_failed(trial, Failure(status="error", cause="it died"))
-        retried.append(not searcher.not_run)
-    assert retried == [True, True, False] and list(searcher.not_run.values()) == ["its actor failed"]
+        retried.append(not agenda.not_run)
+    assert retried == [True, True, False] and list(agenda.not_run.values()) == ["its actor failed"]
     assert not searcher.error
 
 
-def test_when_no_node_comes_the_candidate_is_passed_over(searcher):
-    layout = searcher.suggest("waits")["assignment"].proposal.layout
-    searcher.devices_did_not_come(NoDevicesError("none came"))
-    assert searcher.suggest("next") == searcher.FINISHED
-    assert searcher.not_run == {layout: "none came"} and searcher.hindered_by_a_fault
+def test_when_no_node_comes_the_candidate_is_passed_over(agenda):
+    (entry,) = LayoutSearcher(agenda).suggest("waits")["assignment"].entries
+    agenda.devices_did_not_come(NoDevicesError("none came"))
+    assert not agenda.upcoming()
+    assert agenda.not_run == {entry.proposal.layout: "none came"} and agenda.hindered_by_a_fault
+
+
+def test_a_journal_that_cannot_be_written_ends_the_search_and_is_not_blamed_on_the_trial(agenda, journal):
+    searcher = LayoutSearcher(agenda)
+    searcher.suggest("first")
+    (journal.work_dir / "logs").write_text("in the way")
+    searcher.actor_failed("first", Failure(status="error", cause="it died"))
+    assert "cannot write to" in str(searcher.error)
