@@ -67,7 +67,7 @@ def compare(checkout: Path, folder: Path, name: str) -> None:
     for (title, (result, tuning_s)), pick in zip(tuned.items(), picks, strict=True):
         own = result.baseline.candidate.layout
         journal = read_journal(folder / title / JOURNAL_NAME)
-        before = [m for m in journal if not m.proposal or m.proposal.layout == own]
+        before = [m for m in journal if not m.proposal or (m.proposal.layout == own and not m.heat)]
         estimator = Estimator(job.hardware, job.workload.dtype, before)
         scored = [layouts.index(x) for x in legal[title] if x != own]
         predicted = [estimator.estimate(result.job.workload, layouts[i]) for i in scored]
@@ -76,7 +76,7 @@ def compare(checkout: Path, folder: Path, name: str) -> None:
         regret = typical_s[repeated.index(pick)] / typical_s.min() - 1
         report = {
             "legal layouts": len(legal[title]),
-            "runs of the script": f"{runs.count(False)} proxy runs and {runs.count(True)} trials",
+            "runs of the script": f"{runs.count(False)} proxy runs and {runs.count(True)} whole ones",
             "repeat noise": f"{noise:.1%} (standard deviation of one layout between rounds)",
             **accuracy(job, predicted, true_s[scored], true_gib[scored]),
             "pick": f"{pick}, {regret:.1%} slower than the best",

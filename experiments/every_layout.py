@@ -1,10 +1,10 @@
-"""Tunes a job, then measures every one of its legal layouts, and compares.
+"""Tunes a job several times, then measures every one of its legal layouts, and compares.
 
     python experiments/every_layout.py experiments/small-model.yaml
 
 The cluster must hold the whole job. Each round runs all the layouts in a new random order on ranks that
 stay warm, for the least number of steps, which is the cheapest way to measure them all.
-The least of many noisy times is too low, so the pick then meets the fastest few again, in a play-off.
+The least of many noisy times is too low, so the picks then meet the fastest few again, in a play-off.
 """
 
 import argparse
@@ -31,8 +31,8 @@ from raysearch.journal.store import JOURNAL_NAME, read_journal
 from raysearch.profiling.trainer import Trainer
 from raysearch.space.legal import Space
 
-PLAY_OFF_RIVALS = 5
-PLAY_OFF_ROUNDS = 7
+PLAY_OFF_RIVALS = 4
+PLAY_OFF_ROUNDS = 15
 
 
 def tune(job_file: Path, work_dir: Path, *options: str) -> tuple[Result, float]:
@@ -73,13 +73,13 @@ def figure(outcome: Outcome, name: str) -> float:
     return getattr(outcome, name, np.inf)
 
 
-def play_off(job: Job, pick: Layout, rivals: list[Layout]) -> str:
-    layouts = list(dict.fromkeys([pick, *rivals]))
+def play_off(job: Job, layouts: list[Layout]) -> dict[Layout, float]:
+    """How much slower than the best each one is."""
     outcomes, _ = measure(job, layouts, PLAY_OFF_ROUNDS)
     logs = np.log([[figure(outcome, "step_time_s") for outcome in row] for row in outcomes])
     # Each time is taken against its own round, which the machine's drift moves as a whole.
     relative = np.exp(np.median(logs - np.median(logs, 0), 1))
-    return f"{relative[0] / relative.min() - 1:.1%} slower than {layouts[int(relative.argmin())]}"
+    return dict(zip(layouts, relative / relative.min() - 1, strict=True))
 
 
 def accuracy(job: Job, predicted: list[Estimate], true_s: np.ndarray, true_gib: np.ndarray) -> dict:
@@ -110,22 +110,21 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("job_file", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--searches", type=int, default=5)
     parser.add_argument(
-        "--keep", type=Path, help="a new folder for the work directory and every layout's figures"
+        "--keep", type=Path, help="a new folder for the work directories and every layout's figures"
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        work_dir = arguments.keep or Path(scratch)
-        result, tuning_s = tune(arguments.job_file, work_dir, "--validate", "3")
-        probes = [m for m in read_journal(work_dir / JOURNAL_NAME) if m.proposal is None]
-    job, pick = result.job, result.candidates[0].layout
+        folders = [(arguments.keep or Path(scratch)) / str(n) for n in range(arguments.searches)]
+        searches = [tune(arguments.job_file, folder, "--validate", "3") for folder in folders]
+        journals = [read_journal(folder / JOURNAL_NAME) for folder in folders]
+    job, picks = searches[0][0].job, [result.candidates[0].layout for result, _ in searches]
     legal = list(Space(job).layouts())
-    layouts = list(dict.fromkeys([*legal, pick]))
-    before = Estimator(job.hardware, job.workload.dtype, probes)
-    predicted = [before.estimate(job.workload, layout) for layout in layouts]
+    layouts = list(dict.fromkeys([*legal, *picks]))
     outcomes, costs_s = measure(job, layouts, arguments.rounds)
-    ends_s = np.sum(costs_s, 0).cumsum()
+    round_s = np.sum(costs_s, 0).mean()
 
     times_s, peaks_gib = (
         np.array([[figure(outcome, name) for outcome in row] for row in outcomes])
@@ -133,25 +132,28 @@ def main() -> None:
     )
     if arguments.keep:
         rows = zip(layouts, times_s.tolist(), peaks_gib.tolist(), strict=True)
-        (work_dir / "layouts.json").write_text(json.dumps([(x.model_dump(), *rest) for x, *rest in rows]))
+        (arguments.keep / "layouts.json").write_text(
+            json.dumps([(x.model_dump(), *rest) for x, *rest in rows])
+        )
     true_s, true_gib = np.median(times_s, 1), peaks_gib.max(1)
     ran, fits = np.isfinite(true_s), true_gib <= job.hardware.usable_bytes() / GIB
-    fastest = [i for i in true_s.argsort() if fits[i]][:PLAY_OFF_RIVALS]
-    best = fastest[0]
-    noise = np.sqrt(np.log(times_s[ran]).var(1, ddof=1).mean())
-    report = {
-        "device": f"{job.devices} x {probes[0].setup.device_name}, {probes[0].setup.software}",
-        "legal layouts": f"{len(legal)}, of which {fits[: len(legal)].sum()} fit; {arguments.rounds} rounds",
-        "repeat noise": f"{noise:.1%} (standard deviation of one layout between rounds)",
-        **accuracy(job, predicted, true_s, true_gib),
-        "pick": f"{pick}, {true_s[layouts.index(pick)] / true_s[best] - 1:.1%} slower than the best",
-        "best": layouts[best],
-        "pick in the play-off": play_off(job, pick, [layouts[i] for i in fastest]),
-        "tuning / measuring all": f"{tuning_s / ends_s[-1]:.2f} ({tuning_s:.0f} s / {ends_s[-1]:.0f} s)",
-        "tuning / one round": f"{tuning_s / ends_s[0]:.2f}",
-    }
-    for name, value in report.items():
-        print(f"{name}: {value}")
+    fastest = [layouts[i] for i in true_s.argsort() if fits[i]][:PLAY_OFF_RIVALS]
+    regrets = play_off(job, list(dict.fromkeys([*picks, *fastest])))
+    setup, noise = journals[0][0].setup, np.sqrt(np.log(times_s[ran]).var(1, ddof=1).mean())
+    print(f"device: {job.devices} x {setup.device_name}, {setup.software}")
+    print(f"legal layouts: {len(legal)}, of which {fits[: len(legal)].sum()} fit; {arguments.rounds} rounds")
+    print(f"repeat noise: {noise:.1%} (standard deviation of one layout between rounds)")
+    print("the play-off:", *(f"  {x}: +{regret:.1%}" for x, regret in regrets.items()), sep="\n")
+    for pick, (_, tuning_s), journal in zip(picks, searches, journals, strict=True):
+        before = Estimator(job.hardware, job.workload.dtype, [m for m in journal if m.proposal is None])
+        report = {
+            **accuracy(job, [before.estimate(job.workload, x) for x in layouts], true_s, true_gib),
+            "pick": f"{pick}, {regrets[pick]:.1%} slower than the best in the play-off",
+            "heats": len({m.heat for m in journal} - {0}),
+            "tuning / one round": f"{tuning_s / round_s:.2f} ({tuning_s:.0f} s / {round_s:.0f} s)",
+        }
+        print("", *(f"{name}: {value}" for name, value in report.items()), sep="\n")
+    print(f"\nthe median pick: {np.median([regrets[pick] for pick in picks]):.1%} slower than the best")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
     python experiments/parallel_trials.py [--trials 8] [--seconds 30]
 
 Each rank waits in place of training, so this measures only Tune, the actors and the choosing of layouts.
+There is no play-off, so that both sides make the same number of runs.
 """
 
 import argparse
@@ -18,7 +19,6 @@ SETUP = {"device": "cpu", "device_name": "waiting", "software": "none", "busy_de
 
 
 def waiting_rank(seconds: float) -> None:
-    """A smaller micro-batch is much the slower, and so is recompute, so there is no play-off."""
     from raysearch.worker.protocol import Task
 
     events = os.fdopen(int(os.environ["RAYSEARCH_EVENTS_FD"]), "w", buffering=1)
@@ -26,7 +26,7 @@ def waiting_rank(seconds: float) -> None:
     for line in sys.stdin:
         (training,) = Task.from_line(line).work
         time.sleep(seconds)
-        step_s = 0.02 * (1 + training.micro_batches) * (2 if training.recomputes else 1)
+        step_s = 0.02 * (1 + training.micro_batches)
         report = {"kind": "training", "step_times_s": [step_s] * 3, "peak_bytes": [0], "flops": [0]}
         report |= {"losses": [1], "grad_norms": [1]}
         print(json.dumps({"event": "measured", "probe_index": 0, "outcome": report}), file=events)
@@ -59,7 +59,7 @@ def validation_s(at_once: int, trials: int, seconds: float) -> float:
     with tempfile.TemporaryDirectory() as scratch, open_journal(scratch) as journal:
         start = time.perf_counter()
         recorder = Recorder(journal, Progress(Console(quiet=True)), Metrics("parallel trials"))
-        tune_layouts(guide, trials, pool, device, trainer, recorder)
+        tune_layouts(guide, trials, pool, device, trainer, recorder, play_off=False)
         if (runs := sum(run.settled for run in journal.on(device.setup))) != trials or pool.copies != at_once:
             raise SystemExit(f"{runs} runs were made, {pool.copies} at a time")
         return time.perf_counter() - start

@@ -157,7 +157,8 @@ def try_baseline(guide: Guide, profiler: Profiler, trainer: Trainer, recorder: R
                 profiler.device,
                 trainer,
                 recorder,
-                only_baseline=True,
+                phase="running your layout",
+                play_off=False,
             )
 
 
@@ -169,15 +170,15 @@ def tune_layouts(
     trainer: Trainer,
     recorder: Recorder,
     acceptance: Acceptance | None = None,
-    only_baseline: bool = False,
+    phase: str = "searching",
+    play_off: bool = True,
 ) -> Tuned:
     """Really run up to `validate` candidates, earlier runs included, and none that `acceptance` refuses.
 
     Raises RaysearchError if the user's own layout fails for any reason but memory.
     """
-    phase = "running your layout" if only_baseline else "searching"
     with recorder.progress.phase(phase, max(validate - len(guide.runs), 0)) as advance, _quiet_tune():
-        agenda = Agenda(guide, validate, pool, device, recorder, advance, acceptance, not only_baseline)
+        agenda = Agenda(guide, validate, pool, device, recorder, advance, acceptance, play_off)
         while agenda.upcoming():
             try:
                 _tune(agenda, trainer)
