@@ -1,6 +1,6 @@
 """Profiling time against the number of nodes.
 
-    python experiments/scaling.py [waiting] [real]
+    python experiments/scaling.py [waiting] [real] [--nodes 16 4]
 
 waiting: 1 to 16 logical nodes on this machine, whose ranks sleep in place of each probe. It measures
          only the scheduling, from the first request for a node until the last is given back.
@@ -58,7 +58,7 @@ def profile(pool, probes, prior, ranks) -> tuple[float, float]:
     return end - start, end - ready
 
 
-def waiting() -> None:
+def waiting(node_counts: list[int]) -> None:
     import ray
     from ray.cluster_utils import Cluster
 
@@ -80,7 +80,7 @@ def waiting() -> None:
         try:
             cluster.add_node(num_cpus=0, **small)
             ray.init(cluster.address, log_to_driver=False, logging_level="error")
-            for nodes in NODES:
+            for nodes in sorted(node_counts, reverse=True):
                 while len(cluster.worker_nodes) < nodes:
                     cluster.add_node(num_cpus=1, **small)
                 while len(cluster.worker_nodes) > nodes:
@@ -134,5 +134,7 @@ if __name__ == "__main__":
             description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         parser.add_argument("parts", nargs="*")
-        for part in parser.parse_args().parts or ("waiting", "real"):
-            {"waiting": waiting, "real": real}[part]()
+        parser.add_argument("--nodes", type=int, nargs="+", default=NODES, help="for `waiting`")
+        arguments = parser.parse_args()
+        for part in arguments.parts or ("waiting", "real"):
+            {"waiting": lambda: waiting(arguments.nodes), "real": real}[part]()

@@ -1,10 +1,14 @@
 """What a gang runs on each of its devices, and how that ended."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from raysearch.job import DeviceKind
-from raysearch.journal.records import Failure
+if TYPE_CHECKING:
+    from raysearch.job import DeviceKind
+    from raysearch.journal.records import Failure
 
 NODES_PYTHON = "$RAYSEARCH_PYTHON"
 """As a word of `argv`, the interpreter that runs raysearch on that node."""

@@ -1,4 +1,10 @@
-"""The actor that holds one node's share of a gang, and starts and ends its ranks."""
+"""The actor that holds one node's share of a gang, and starts and ends its ranks.
+
+Every gang waits for this module to load, so it does not load `job` or `journal`. Building their pydantic
+models takes as long as importing Ray.
+"""
+
+from __future__ import annotations
 
 import fcntl
 import os
@@ -12,19 +18,23 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import ray
 
 from raysearch.cluster.command import NODES_PYTHON, Command, Host
 from raysearch.cluster.reaper import SCRATCH_VARIABLE, Reaper
 from raysearch.cluster.variables import VISIBLE_DEVICES, device_variables, free_hccl_base
-from raysearch.job import DeviceKind
+
+if TYPE_CHECKING:
+    from raysearch.job import DeviceKind
 
 RankEvent = tuple[int, str | int]
 """A rank, with a line that it wrote to its pipe or with its exit status."""
 
 _DEVICE_FILES: tuple[tuple[DeviceKind, str], ...] = (("npu", "davinci[0-9]*"), ("cuda", "nvidia[0-9]*"))
+# Ray works without them, but imports them and NumPy where it can. That is a third of an actor's start.
+_UNUSED_BY_THE_ACTOR = ("pydantic", "pyarrow")
 # A rank's own children may keep its pipe open after it has exited.
 _LAST_LINES_S = 1.0
 _PLACE = re.compile(
@@ -41,13 +51,13 @@ exec env "$@"
 class Node:
     """Its ranks end with it, however it ends: see `reaper`."""
 
-    def __init__(self, label: str, resource: str, kinds: tuple[DeviceKind, ...]) -> None:
-        """Of `kinds`, the first whose devices are on this node is used, and else the very first."""
-        self._label = label
-        present = [kind for kind, pattern in _DEVICE_FILES if any(Path("/dev").glob(pattern))]
-        self._kind = next((kind for kind in kinds if kind in present), kinds[0])
-        ids = ray.get_runtime_context().get_accelerator_ids().get(resource, [])
-        self._ids = sorted(ids, key=lambda each: (len(each), each))
+    def __init__(self) -> None:
+        """It takes no argument, since Ray loads its serializers in order to read the first one."""
+        for name in _UNUSED_BY_THE_ACTOR:
+            sys.modules.setdefault(name, cast(Any, None))
+        self._label = (ray.get_runtime_context().get_actor_name() or "").partition(" (")[0]
+        self._kind: DeviceKind = "cpu"
+        self._ids: list[str] = []
         self._ranks: dict[int, tuple[subprocess.Popen[str], IO[bytes]]] = {}
         self._events: queue.Queue[RankEvent] = queue.Queue()
         self._listener: socket.socket | None = None
@@ -57,7 +67,12 @@ class Node:
     def __repr__(self) -> str:
         return self._label
 
-    def host(self) -> Host:
+    def find_devices(self, resource: str, kinds: tuple[DeviceKind, ...]) -> Host:
+        """Of `kinds`, the first whose devices are on this node is used, and else the very first."""
+        present = [kind for kind, pattern in _DEVICE_FILES if any(Path("/dev").glob(pattern))]
+        self._kind = next((kind for kind in kinds if kind in present), kinds[0])
+        ids = ray.get_runtime_context().get_accelerator_ids().get(resource, [])
+        self._ids = sorted(ids, key=lambda each: (len(each), each))
         node_id = ray.get_runtime_context().get_node_id()
         address = ray.util.get_node_ip_address()
         return Host(node_id, socket.gethostname(), address, self._kind, tuple(self._ids))
@@ -109,7 +124,8 @@ class Node:
             self._listener.close()
 
     def _variables(self, command: Command, ranks: range, world_size: int) -> dict[str, str]:
-        base = {**os.environ, **device_variables(self._kind, len(ranks) == world_size, self.host().address)}
+        address = ray.util.get_node_ip_address()
+        base = {**os.environ, **device_variables(self._kind, len(ranks) == world_size, address)}
         masks = VISIBLE_DEVICES.values()
         variables = base | {name: value for name, value in command.variables.items() if name not in masks}
         # As activating its environment would. Megatron builds its helpers with the PATH's python3 and ninja.
@@ -181,7 +197,7 @@ def _argv(command: Command, environment: Mapping[str, str]) -> list[str]:
     return ["bash", "-c", _AFTER_SETUP, "raysearch", command.setup, *kept, *argv]
 
 
-def _relay(rank: int, process: "subprocess.Popen[str]", pipe: int, events: "queue.Queue[RankEvent]") -> None:
+def _relay(rank: int, process: subprocess.Popen[str], pipe: int, events: queue.Queue[RankEvent]) -> None:
     def read() -> None:
         with os.fdopen(pipe, errors="replace") as lines:
             for line in lines:

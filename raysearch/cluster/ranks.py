@@ -4,11 +4,11 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup
+from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raysearch.cluster.command import Command, Host
@@ -20,6 +20,8 @@ MAX_FILE_BYTES = 2**30
 """Of all the files that one command leaves. Those past it stay behind."""
 _CALL_TIMEOUT_S = 60
 _CHUNK_BYTES = 2**24
+# The wait for events has a thread of its own. Otherwise a task, or the order to stop, would queue behind it.
+_NODE = cast(Any, ray.remote)(concurrency_groups={"events": 1})(Node)
 
 
 class RanksError(Exception):
@@ -35,12 +37,12 @@ class Ranks:
     """Used once. Ranks are numbered node by node, so that Megatron's fastest dimensions stay in a node."""
 
     def __init__(self, pool: Pool, group: PlacementGroup, bundles: Sequence[int], purpose: str) -> None:
-        self._pool, self._world_size = pool, pool.per_node * len(bundles)
+        self._pool, self._group, self._world_size = pool, group, pool.per_node * len(bundles)
         self._shares = [range(i * pool.per_node, (i + 1) * pool.per_node) for i in range(len(bundles))]
         resources, self._nodes = pool.bundles[0], list[Any]()
         for bundle, share in zip(bundles, self._shares, strict=True):
             label = f"raysearch {purpose}, ranks {share[0]}-{share[-1]} of {self._world_size}"
-            actor = ray.remote(Node).options(
+            actor = _NODE.options(
                 name=f"{label} ({secrets.token_hex(3)})",
                 num_cpus=resources.get("CPU", 0),
                 num_gpus=resources.get("GPU", 0),
@@ -49,20 +51,28 @@ class Ranks:
                 # The dashboard's count of tasks is the run's progress: see `dashboard`.
                 enable_task_events=False,
             )
-            self._nodes.append(actor.remote(label, pool.resource, pool.adapters))
+            self._nodes.append(actor.remote())
         self._polls: dict[Any, Any] = {}
         self._started: list[Any] = []
         """The actors that were given a command. One that never came up would keep a caller waiting."""
 
     def hosts(self, timeout_s: float) -> list[Host]:
         """Waits for the actors, unless one of their nodes is gone for good."""
-        calls = [node.host.remote() for node in self._nodes]
+        calls = [node.find_devices.remote(self._pool.resource, self._pool.adapters) for node in self._nodes]
         deadline = time.monotonic() + timeout_s
         while ray.wait(calls, num_returns=len(calls), timeout=1)[1] and time.monotonic() < deadline:
-            if self._pool.within_reach() < len(calls):
+            if self._has_lost_a_node():
                 cause = "a node has left the cluster"
                 raise RanksError(Failure(status="error", fault="node_lost", cause=cause))
         return _get(calls, 1, f"a node's actor did not start in {timeout_s:.0f} s")
+
+    def _has_lost_a_node(self) -> bool:
+        """Ray would move the bundle to another node, but other gangs may hold all of those."""
+        if placement_group_table(self._group)["state"] != "RESCHEDULING":
+            return False
+        # A gang of one node has nothing to keep while the autoscaler brings another.
+        may_wait = self._pool.autoscaler.grows and len(self._nodes) > 1
+        return not may_wait or self._pool.within_reach() < len(self._nodes)
 
     def start(self, command: Command) -> None:
         self._started = self._nodes
@@ -76,7 +86,8 @@ class Ranks:
     def poll(self, wait_s: float) -> list[RankEvent]:
         for node in self._nodes:
             if node not in self._polls.values():
-                self._polls[node.events.remote(wait_s)] = node
+                events = node.events.options(concurrency_group="events", enable_task_events=False)
+                self._polls[events.remote(wait_s)] = node
         finished, _ = ray.wait(list(self._polls), timeout=2 * wait_s)
         for call in finished:
             del self._polls[call]

@@ -1,14 +1,18 @@
 """The environment of a rank process."""
 
+from __future__ import annotations
+
 import os
 import random
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 import psutil
 
-from raysearch.job import DeviceKind
+if TYPE_CHECKING:
+    from raysearch.job import DeviceKind
 
 VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 # HCCL listens on one port for each device of a host, up to 32, from a base that defaults to 60000.

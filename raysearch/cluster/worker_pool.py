@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -51,6 +51,8 @@ class WorkerPool:
         self._lock = threading.Lock()
         self._serving = threading.Event()
         self._closed = threading.Event()
+        self._changed = threading.Event()
+        """A worker has become ready, or has ended."""
         self._work: Work | None = None
         self._device: Ready | None = None
         self._failed_starts: list[StartError] = []
@@ -109,6 +111,7 @@ class WorkerPool:
     def _supervise(self, wanted: Callable[[], int]) -> None:
         last_held, asked = time.monotonic(), 0
         while True:
+            self._changed.clear()
             for future in [future for future in self._workers if future.done()]:
                 del self._workers[future]
                 future.result()
@@ -122,14 +125,21 @@ class WorkerPool:
                 raise self._failed_starts[-1]
             else:
                 check_wait(self._one_node(), time.monotonic() - last_held)
-            count = min(count, self.most_nodes, self.pool.within_reach())
-            if count > max(up := self.pool.up(), asked):
-                asked = count
-                self._say(f"Asking the autoscaler for {count - up} more node(s)")
-            while len(self._workers) < count:
-                worker = _Worker()
-                self._workers[self._threads.submit(self._run_worker, worker)] = worker
-            wait(self._workers, _POLL_S, FIRST_COMPLETED)
+            # Listing a large cluster's nodes is slow, so it is left out while there are workers enough.
+            if (count := min(count, self.most_nodes)) > len(self._workers):
+                count = min(count, self.pool.within_reach())
+                if count > max(up := self.pool.up(), asked):
+                    asked = count
+                    self._say(f"Asking the autoscaler for {count - up} more node(s)")
+                while len(self._workers) < count:
+                    self._add_worker()
+            self._changed.wait(_POLL_S)
+
+    def _add_worker(self) -> None:
+        worker = _Worker()
+        future = self._threads.submit(self._run_worker, worker)
+        self._workers[future] = worker
+        future.add_done_callback(lambda _: self._changed.set())
 
     def _one_node(self) -> Pool:
         # All of a node's devices where there are several gangs, or two could land on one and share its links.
@@ -156,6 +166,7 @@ class WorkerPool:
             self._start_failed(gang, error)
             return False
         worker.ready = ready
+        self._changed.set()
         self._serving.wait()
         if self._closed.is_set() or not self._device:
             return False
