@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -13,14 +14,14 @@ from raysearch.checks.verdicts import compared, failed, failing_everywhere, judg
 from raysearch.cluster.command import Host
 from raysearch.cluster.gang import Gang, StartError
 from raysearch.journal.checks import CheckedCase, CheckReport, Reading, Readings
-from raysearch.journal.records import Failure, Setup
+from raysearch.journal.records import Failure, Outcome, Setup
 from raysearch.worker.protocol import Case, CheckProbe, Depth
 
 T = TypeVar("T")
 
 # A device is slow only if it is slow again after each of these waits, which outlast a busy spell.
 _PAUSES_S = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)
-_CRASHES_IN_A_ROW = 3
+_CRASHES_IN_A_ROW = _ATTEMPTS_AFTER_A_LOSS = 3
 # The ranks name the one that hangs just before the gang's watchdog, which cannot, would end them.
 _PATIENCE_PART = 0.8
 
@@ -44,6 +45,12 @@ def _tasks(cases: Sequence[Case]) -> list[list[Case]]:
     plain = [case for case in cases if not case.tensors]
     kinds = [[case for case in plain if case.collective == each] for each in (False, True)]
     return [*filter(None, kinds), *([case] for case in cases if case.tensors)]
+
+
+def _is_bad_luck(outcome: Outcome, attempts: int) -> bool:
+    """That a rank was killed or its node lost says nothing of a device, unless it keeps happening."""
+    is_lost = isinstance(outcome, Failure) and outcome.fault in ("killed", "node_lost")
+    return is_lost and attempts < _ATTEMPTS_AFTER_A_LOSS
 
 
 class DeviceCheck:
@@ -178,12 +185,16 @@ class DeviceCheck:
     def _results(
         self, gang: Gang, cases: Sequence[Case], depth: Depth
     ) -> Iterator[tuple[Case, list[CheckedCase]]]:
-        crashes, tasks = 0, _tasks(cases)
+        crashes, tasks, attempts = 0, _tasks(cases), Counter[str]()
         while tasks:
             left = tasks.pop(0)
             for probe, outcome in gang.measure([self._probe(gang, case, depth) for case in left]):
                 assert isinstance(probe, CheckProbe)
                 case = probe.case
+                attempts[case.name] += 1
+                if _is_bad_luck(outcome, attempts[case.name]):
+                    tasks.insert(0, left)
+                    break
                 left.remove(case)
                 if isinstance(outcome, Readings):
                     crashes, pairs = 0, zip(self._blanks(gang, case.name), outcome.by_rank, strict=True)

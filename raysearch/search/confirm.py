@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import raysearch
 from raysearch.cluster.plans import work_of
+from raysearch.cluster.reaper import SCRATCH_VARIABLE, Reaper
 from raysearch.cluster.variables import device_variables
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.memory import memory_parts
@@ -62,13 +64,16 @@ def _as_the_trainer_runs_it(estimator: Estimator, job: Job, layout: Layout) -> T
 
 
 def _traced_bytes(probes: Sequence[TrainingProbe]) -> list[int]:
+    # The step can take minutes, and must not outlive a driver that is killed.
+    reaper = Reaper(mark := tempfile.mkdtemp(prefix="raysearch-shapes-"))
+    variables = device_variables("cpu", on_one_node=True) | _CHILD_VARIABLES | {SCRATCH_VARIABLE: mark}
     try:
         child = subprocess.run(
             [sys.executable, "-m", "raysearch.worker.shapes"],
             input=Task(tuple(map(work_of, probes))).to_line(),
             # The folder that holds this raysearch, which may not be installed.
             cwd=Path(raysearch.__file__).parents[1],
-            env=os.environ | device_variables("cpu", on_one_node=True) | _CHILD_VARIABLES,
+            env=os.environ | variables,
             capture_output=True,
             text=True,
             timeout=_TIMEOUT_S_PER_LAYOUT * len(probes),
@@ -77,6 +82,8 @@ def _traced_bytes(probes: Sequence[TrainingProbe]) -> list[int]:
         raise RaysearchError(
             f"the shape-only step took over {error.timeout:.0f} s. Pass --confirm 0."
         ) from error
+    finally:
+        reaper.close()
     if child.returncode:
         cause = child.stderr.strip().rpartition("\n")[2]
         raise RaysearchError(f"the shape-only step failed: {cause}. --confirm 0 skips it.")
