@@ -48,5 +48,5 @@ def test_a_task_does_not_queue_behind_the_wait_for_events(actor, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ray, "wait", lambda calls, timeout: ([], calls))
         assert actor.poll(600) == []
-    actor.send("the line that the rank waits for", "test")
+    actor.send("the line that the rank waits for")
     assert actor.poll(60) == [(0, 0)]
