@@ -85,7 +85,7 @@ def test_a_broken_script_is_started_once_and_its_error_ends_the_run(user, tmp_pa
 @pytest.mark.slow
 def test_the_baseline_runs_first_and_nothing_of_the_users_is_touched(user, tuned):
     assert snapshot(user.folder / "code") == user.before
-    runs = [m for m in user.journal() if m.probe.kind == "training"]
+    runs = [m for m in user.journal() if m.probe.kind == "training" and not m.heat]
     trials = [m for m in runs if m.proposal]
     assert (
         all(m.probe.program and m.outcome.kind == "training" for m in runs) and len(runs) > len(trials) == 2
@@ -146,7 +146,7 @@ def test_a_crashed_rival_and_a_failed_proxy_run_are_recorded_with_no_secret(user
     written = [err.encode(), *filter(None, snapshot(Path(tuned["work_dir"])).values())]
     assert not any(secret in text for secret in SECRETS for text in written)
     settled = [
-        m.probe
+        (m.probe, m.heat)
         for m in read_journal(Path(tuned["work_dir"]) / "journal.jsonl")
         if m.settled and not m.traced_in
     ]

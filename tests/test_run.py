@@ -97,7 +97,7 @@ def test_a_run_profiles_validates_and_is_not_repeated(user):
     assert result == json.loads((work_dir / "result.json").read_text()) and "\x1b" not in err
     assert "checking devices" in err and result["validation_skipped"] is None
     assert {m.probe.kind for m in journal} == {"operator", "collective", "training"}
-    assert len({(m.probe, m.traced_in) for m in journal}) == len(journal)
+    assert len({(m.probe, m.traced_in, m.heat) for m in journal}) == len(journal)
     assert {m.probe.op for m in journal if m.traced_in == "built-in"} >= {"linear", "attention"}
     assert result["basis"]["operators"] == result["basis"]["node_links"] == "measured"
     ran = [candidate for candidate in result["candidates"] if candidate["measured"]]

@@ -64,7 +64,7 @@ def _row(number: str, candidate: Candidate, own: bool) -> list[str]:
         spread = (
             "(recorded)" if candidate.recorded else f"±{(run.step_time_stdev_s or 0) / run.step_time_s:.0%}"
         )
-        measured = f"{figure(run.step_time_s)} {spread}"
+        measured = f"{figure(run.step_time_s)} {spread}" + (f", {run.runs} runs" if run.runs > 1 else "")
     if run and run.peak_allocated_gib:
         memory += f" / {figure(run.peak_allocated_gib)}"
     if candidate.agreement and candidate.agreement.verdict == "diverges":
