@@ -43,6 +43,8 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
     ranks, cluster = request.part(RankSettings), request.part(ClusterSettings)
     trainer, records = trainer_for(ranks, provisional_job(request)), read_measured(request.measured)
     work_dir, validations = lasting_work_dir(request.work_dir, request.name), request.validations
+    # Shape-only steps can take minutes, so under a budget they must be asked for.
+    finalists = (request.confirm or 0) if request.budget else request.confirm
 
     with (
         without_best_script(work_dir, request) as journal,
@@ -84,9 +86,10 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
                 likely[0],
                 validations,
                 profiler.pool,
-                request.check,
                 profiler.missing(list(probes)),
                 share * recorder.meter.left_s(pool.devices),
+                check=request.check,
+                may_confirm=finalists != 0,
             )
 
             # Ray actors, which write to the journal.
@@ -118,11 +121,10 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
         progress.begin(steps.SEARCHING, work.steps_s(guide.estimator, progress.took_s))
         tuned = tune_layouts(guide, validations, profiler.pool, device, trainer, recorder, acceptance)
 
-        # Result. Shape-only steps can take minutes, so under a budget they must be asked for.
+        # Result.
         progress.begin(steps.CLOSING)
         estimator, runs = guide.estimator, guide.runs if validations else ()
         ranking = acceptance.sort_candidates(estimator, runs, given.baseline)
-        finalists = (request.confirm or 0) if request.budget else request.confirm
         confirmed = confirm_memory(estimator, job, finalists, ranking.not_run_whole)
         result = as_result(estimator, space, ranking, request.top, confirmed, ranks.launch, journal.work_dir)
         notes += job_notes + given.notes + learned.notes + trainer.notes + profiler.notes + tuned.notes

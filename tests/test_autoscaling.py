@@ -49,9 +49,29 @@ def workers(head):
     return [node for node in head.listed("nodes", "ALIVE") if not node["is_head_node"]]
 
 
+def task_bar(head, name):
+    """What the job's page draws: the part of its tasks that has finished, and the names of those that run."""
+    job_id = head.get(f"/api/jobs/{name}").json()["job_id"]
+    found = head.get(
+        f"/api/v0/tasks/summarize?filter_keys=job_id&filter_predicates=%3D&filter_values={job_id}"
+    )
+    result = found.json()["data"]["result"]
+    tasks = {
+        k: v["state_counts"] for k, v in result["result"]["node_id_to_summary"]["cluster"]["summary"].items()
+    }
+    finished = sum(counts.get("FINISHED", 0) for counts in tasks.values())
+    return finished / result["num_filtered"], [name for name, counts in tasks.items() if "RUNNING" in counts]
+
+
+def logged_fraction(head, name):
+    log = head.get(f"/api/jobs/{name}/logs").json()["logs"]
+    return int(re.findall(r"^(\d+)%, ", log, re.MULTILINE)[-1]) / 100
+
+
 def wait_for_an_empty_cluster(head):
     wait_until(lambda: not workers(head), 120)
     assert not head.user.ranks() and not head.listed("placement_groups", "CREATED")
+    assert "Gate" not in {actor["class_name"] for actor in head.listed("actors", "ALIVE")}
 
 
 def test_the_dashboard_wants_the_token(head):
@@ -88,6 +108,13 @@ def test_the_job_resumes_outlives_a_node_and_leaves_its_results(head):
     rank = wait_until(user.trial_ranks, 600)[0]
     rank.suspend()
     names = [row["name"] for what in ("actors", "placement_groups") for row in head.listed(what)]
+
+    def bar_is_true():
+        fraction, running = task_bar(head, "resumed")
+        names_the_layout = any(name.startswith("searching: ") and "mbs=" in name for name in running)
+        return names_the_layout and abs(fraction - logged_fraction(head, "resumed")) < 0.03
+
+    wait_until(bar_is_true, 60)
     next(parent for parent in rank.parents() if parent.name() == "raylet").kill()
     page, exported = f"http://127.0.0.1:{head.metrics_port}/metrics", set()
 
@@ -110,6 +137,7 @@ def test_the_job_resumes_outlives_a_node_and_leaves_its_results(head):
     assert len(set(settled)) == len(settled) and any(getattr(probe, "nodes", 1) == 2 for probe in settled)
     assert "node_lost" in {getattr(m.outcome, "fault", None) for m in user.journal()}
     assert any(name.startswith("raysearch validation on 2 node(s)") for name in names)
-    assert {"probes_done", "probes_pending", "failures_total"} <= exported
+    assert {"probes_done", "probes_pending", "failures_total", "progress", "time_left_seconds"} <= exported
+    assert logged_fraction(head, "resumed") == 1 and task_bar(head, "resumed")[0] > 0.99
     assert not psutil.pid_exists(rank.pid) or rank.status() == "zombie"
     wait_for_an_empty_cluster(head)

@@ -19,6 +19,7 @@ from raysearch.report.wording import figure
 _CELLS_ACROSS, _CELLS_DOWN = 250, 100
 _SLOWEST_SHOWN, _LARGEST_SHOWN = 10, 4
 _MOST_TRADE_OFFS = 60
+_LEAST_BETWEEN_TICKS = 6
 # The page's colours, in an order in which the first few are easy to tell apart.
 _FAR_APART = (0, 8, 2, 10, 5, 4, 1, 9, 3, 6, 7, 11)
 
@@ -44,11 +45,15 @@ class LogAxis:
     def ticks(self) -> list[tuple[float, str]]:
         """The finest round values of which there are at most seven."""
         decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        for steps in (np.arange(1, 10, 0.1), np.arange(1, 10, 0.5), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
+        even = (np.arange(1, 10, step) for step in (0.1, 0.2, 0.5, 1))
+        for steps in (*even, (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
             values = [v for n in decades for step in steps if self.low <= (v := step * 10.0**n) <= self.high]
             if len(values) <= 7:
                 break
-        return [(float(self.at(v)), _tick(v)) for v in values]
+        places = [float(self.at(v)) for v in values]
+        # Just under a power of ten the values are ten times as dense as above it.
+        rows = zip(values, places, [*places[1:], math.inf], strict=False)
+        return [(at, _tick(v)) for v, at, following in rows if following - at > _LEAST_BETWEEN_TICKS]
 
 
 def _tick(value: float) -> str:

@@ -53,6 +53,7 @@ def page_files(result: Result, estimator: Estimator, check: CheckReport | None) 
     listed += [each for each in own if each.layout not in (other.layout for other in listed)]
     sound = [each.layout for each in result.candidates if each.expected_step_time_s]
     explained = dict.fromkeys([*sound[:_MOST_EXPLAINED], *(each.layout for each in own)]) or [winner.layout]
+    labels = {x: f"{x} (yours)" if own and x == own[0].layout else str(x) for x in explained}
     marked = [winner.layout, *(each.layout for each in own)]
     stages = memory_by_stage(estimator, workload, winner.layout)
     step = timed_step(estimator, workload, winner.layout, min(_PASSES_ACROSS * len(stages), _MOST_PASSES))
@@ -79,7 +80,7 @@ def page_files(result: Result, estimator: Estimator, check: CheckReport | None) 
         mm_model=result.mm_model and json.dumps(result.mm_model),
         limit_gib=limit_gib,
         scatter=charts.scatter(scored_space(estimator, Space(job), marked), len(marked), limit_gib),
-        time=charts.stacked([(str(x), seconds_by_use(estimator, workload, x)) for x in explained]),
+        time=charts.stacked([(label, seconds_by_use(estimator, workload, x)) for x, label in labels.items()]),
         memory=charts.stacked(
             [(f"stage {n}", parts) for n, parts in enumerate(stages[:_MOST_STAGES])], hardware.memory_gib
         ),

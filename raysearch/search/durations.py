@@ -38,6 +38,7 @@ class Work:
     """Their share of the budget."""
     likely_trial: TrainingProbe | None
     trials: int
+    may_confirm: bool
 
     def steps_s(self, estimator: Estimator, took_s: Mapping[str, float]) -> dict[str, float]:
         """In their order. The steps so far say how quickly ranks start here, and the space is scored."""
@@ -59,7 +60,8 @@ class Work:
             # A script is loaded once to validate the finalists, and its trials' times include their start.
             FITTING: scoring_s + (start_s if has_script else 0),
             SEARCHING: search_s + (start_s if search_s and not has_script else 0),
-            CLOSING: _CLOSING_S + 2 * scoring_s,
+            # A shape-only step loads what a rank loads.
+            CLOSING: _CLOSING_S + 2 * scoring_s + (start_s if self.may_confirm else 0),
         }
 
     def _probes_s(self, estimator: Estimator, start_s: float) -> float:
@@ -76,9 +78,11 @@ def work_left(
     fastest: Layout,
     validations: int,
     pool: Pool,
-    check: bool,
     probes: Sequence[Probe],
     probes_most_s: float,
+    *,
+    check: bool,
+    may_confirm: bool,
 ) -> Work:
     """`guide` knows of the earlier real runs. `fastest` stands for the candidates that are not yet chosen."""
 
@@ -93,4 +97,4 @@ def work_left(
     if validations and guide.program and guide.baseline and guide.baseline_is_untried:
         own = trial(guide.baseline)
     trials = max(validations - len(guide.runs) - bool(own), 0)
-    return Work(pool, check, own, probes, probes_most_s, trial(fastest), trials)
+    return Work(pool, check, own, probes, probes_most_s, trial(fastest), trials, may_confirm)

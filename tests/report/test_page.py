@@ -83,6 +83,20 @@ def test_the_page_shows_the_winner_and_users_text_as_text_at_any_width(planned, 
     assert dict(figures) == dict.fromkeys(["space", "time", "memory", "schedule"], True)
 
 
+def test_no_flag_is_broken_over_two_lines_and_an_unranked_layout_has_no_place(planned):
+    script = """
+        const heights = [...page.querySelectorAll("#command .word")].map((each) => each.offsetHeight);
+        const last = [...page.querySelector("#candidates tbody").lastElementChild.cells];
+        return [heights, last[0].textContent, last[1].textContent];"""
+    heights, place, layout = in_browser(planned[1], script, 500)
+    assert len(heights) == len(planned[0].candidates[0].args) and len(set(heights)) == 1
+    assert place == "" and "(yours)" in layout
+
+
+def test_a_narrow_axis_has_several_ticks():
+    assert [text for _, text in charts.LogAxis(0.97e6, 1.73e6).ticks] == ["1M", "1.2M", "1.4M", "1.6M"]
+
+
 def test_the_table_sorts_by_number_in_both_directions(planned):
     script = """
         const table = page.getElementById("candidates"), button = table.querySelectorAll("button")[3];
