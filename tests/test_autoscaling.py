@@ -52,15 +52,10 @@ def workers(head):
 def task_bar(head, name):
     """What the job's page draws: the part of its tasks that has finished, and the names of those that run."""
     job_id = head.get(f"/api/jobs/{name}").json()["job_id"]
-    found = head.get(
-        f"/api/v0/tasks/summarize?filter_keys=job_id&filter_predicates=%3D&filter_values={job_id}"
-    )
-    result = found.json()["data"]["result"]
-    tasks = {
-        k: v["state_counts"] for k, v in result["result"]["node_id_to_summary"]["cluster"]["summary"].items()
-    }
-    finished = sum(counts.get("FINISHED", 0) for counts in tasks.values())
-    return finished / result["num_filtered"], [name for name, counts in tasks.items() if "RUNNING" in counts]
+    query = f"limit=10000&filter_keys=job_id&filter_predicates=%3D&filter_values={job_id}"
+    tasks = head.get(f"/api/v0/tasks?{query}").json()["data"]["result"]["result"]
+    finished = sum(task["state"] == "FINISHED" for task in tasks)
+    return finished / len(tasks), [task["name"] for task in tasks if task["state"] == "RUNNING"]
 
 
 def logged_fraction(head, name):

@@ -22,7 +22,7 @@ Watcher = Callable[[Reading], None]
 
 _TICK_S = 0.5
 # Between a log's lines: when the activity has changed, when only the percentage has, and when neither has.
-_NEW_ACTIVITY_S, _NEW_PERCENT_S, _NOTHING_NEW_S = 1, 10, 60
+_NEW_ACTIVITY_S, _NEW_PERCENT_S, _NOTHING_NEW_S = 3, 10, 60
 _BAR_WIDTH, _MOST_LAYOUTS_SHOWN = 24, 8
 
 

@@ -15,7 +15,7 @@ from raysearch.profiling.recorder import Recorder
 from raysearch.progress import Advance
 from raysearch.search.acceptance import Acceptance
 from raysearch.search.guide import Guide
-from raysearch.search.scheduler import RivalScheduler
+from raysearch.search.scheduler import RivalScheduler, likely_play_off_s
 from raysearch.search.trial import METRIC, Assignment, Entry, Returned
 
 # Starting ranks, and the warm-up and least timed steps with room for the first being slow.
@@ -67,7 +67,11 @@ class Agenda:
         else:
             self._running.append(self._chosen.pop(0))
         to_come = self._heats_left - 1 if assignment.heat else self._candidates_left
-        self.recorder.progress.expect(assignment.wall_s * (1 + to_come // self.pool.copies))
+        left_s = assignment.wall_s * (1 + to_come // self.pool.copies)
+        may_play_off = self._play_off and self._validate > 1 and self.pool.devices >= self._guide.job.devices
+        if may_play_off and not assignment.heat:
+            left_s += likely_play_off_s(assignment.wall_s, self.pool.copies)
+        self.recorder.progress.expect(left_s)
 
     @property
     def _candidates_left(self) -> int:

@@ -1,5 +1,6 @@
 """How long the steps of a run should take: for its progress figure, and for --dry-run."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from raysearch.journal.records import Probe, TrainingProbe
 from raysearch.profiling.probes import SECONDS_PER_RUN, rough_time_s
 from raysearch.profiling.proxy_runs import largest_faithful_run
 from raysearch.search.guide import Guide
+from raysearch.search.scheduler import likely_play_off_s
 
 STARTING, CHOOSING, CHECKING = "starting", "choosing probes", "checking devices"
 OWN_LAYOUT, PROFILING, FITTING = "running your layout", "profiling", "fitting the predictors"
@@ -38,6 +40,7 @@ class Work:
     """Their share of the budget."""
     likely_trial: TrainingProbe | None
     trials: int
+    may_play_off: bool
     may_confirm: bool
 
     def steps_s(self, estimator: Estimator, took_s: Mapping[str, float]) -> dict[str, float]:
@@ -51,7 +54,9 @@ class Work:
             trial_s *= took_s[OWN_LAYOUT] / own_s
         # The warm ranks make way for the user's layout, and start again after it.
         profiling_s = self._probes_s(estimator, start_s) + (start_s if own_s and self.probes else 0)
-        search_s = self.trials * (trial_s + scoring_s) if trial_s else 0
+        search_s = math.ceil(self.trials / self.pool.copies) * trial_s + self.trials * scoring_s
+        if self.trials and self.may_play_off:
+            search_s += likely_play_off_s(trial_s, self.pool.copies)
         has_script = bool(self.likely_trial and self.likely_trial.program)
         return {
             CHECKING: _CHECK_S if self.check else 0,
@@ -97,4 +102,7 @@ def work_left(
     if validations and guide.program and guide.baseline and guide.baseline_is_untried:
         own = trial(guide.baseline)
     trials = max(validations - len(guide.runs) - bool(own), 0)
-    return Work(pool, check, own, probes, probes_most_s, trial(fastest), trials, may_confirm)
+    likely, may_play_off = trial(fastest), validations > 1 and pool.devices >= guide.job.devices
+    return Work(
+        pool, check, own, probes, probes_most_s, likely, trials if likely else 0, may_play_off, may_confirm
+    )

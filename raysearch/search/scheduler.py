@@ -24,6 +24,11 @@ _PLAY_OFF_S = 45
 _MOST_HEATS, _MOST_RIVALS = 12, 4
 
 
+def likely_play_off_s(run_s: float, copies: int) -> float:
+    """Before it is known whether there is one: half of the longest."""
+    return max(_PLAY_OFF_S / copies, 2 * run_s) / 2
+
+
 class RivalScheduler(FIFOScheduler):
     """It keeps no state of its own, so a resumed search decides as the first would have."""
 

@@ -50,6 +50,13 @@ def test_the_users_layout_is_one_of_the_validations_and_sets_the_pace_of_the_oth
     assert after[steps.SEARCHING] == pytest.approx(2 * before[steps.SEARCHING], rel=0.01)
 
 
+def test_trials_side_by_side_are_quicker_and_a_play_off_takes_longer(work_and_prior):
+    work, prior = work_and_prior
+    variants = (work, replace(work, pool=replace(work.pool, copies=3)), replace(work, may_play_off=True))
+    serial, parallel, played_off = (each.steps_s(prior, TOOK_S)[steps.SEARCHING] for each in variants)
+    assert (parallel, played_off) == pytest.approx((serial / 3, serial * 4 / 3), rel=0.02)
+
+
 def test_what_the_journal_holds_takes_no_time(work_and_prior):
     work, prior = work_and_prior
     left = replace(work, own_trial=None, probes=(), trials=0).steps_s(prior, TOOK_S)
