@@ -18,7 +18,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,12 +46,15 @@ PHASES = {
     "device check": (VICTIMS[:4], 1),
     "probes": (VICTIMS[:4], 5),
     "proxy runs": (VICTIMS[:4], 1),
-    "real runs": (VICTIMS, 10),
+    "real runs": (VICTIMS, 12),
     "repeated rounds": (VICTIMS, 2),
     "closing": (VICTIMS[:2], 0.5),
 }
 FAULTS = ("lines lost", "processes left", "groups left", "probes repeated", "probes given up", "tracebacks")
-END_S, STUCK_S, IDLE_RUNS = 45, 180, 2
+END_S, STUCK_S = 45, 180
+"""How long a process may take to end, and a run may go without a new line in its journal."""
+IDLE_RUNS = 3
+"""After this many runs in a row with no kill, the phases that are left are taken never to come."""
 
 
 @dataclass(eq=False)
@@ -191,7 +194,7 @@ class Run:
         with suppress(psutil.Error, IndexError, StopIteration):
             if victim == "driver":
                 self.driver.kill()
-                return []
+                return [] if self.driver.wait() < 0 else None
             if victim == "raylet":
                 # Not the head's, which comes first: its loss is the driver's.
                 raylets = [process for process in marked() if process.name() == "raylet"]
@@ -275,12 +278,13 @@ def follow(run: Run, kills: list[Kill], generator: random.Random, totals: Counte
                 found = ", ".join(f"{count} {name}" for name, count in (+faults).items()) or "none"
                 print(
                     f"| {phase} | {kill.victim} | {lines} | {trials} | {outcome} {took} | {found} |",
+                    file=sys.__stdout__,
                     flush=True,
                 )
                 totals.update(faults + Counter(["kills", outcome]))
                 kills.remove(kill)
                 due, last_change = None, time.monotonic()
-        time.sleep(0.1)
+        time.sleep(0.2)
     totals.update(run.after_driver() + run.audit())
     totals["lines lost"] += len(set(seen) - set(run.lines()) - lost)
 
@@ -303,8 +307,10 @@ def marked_cluster(home: Path) -> Iterator[Cluster]:
         cluster = Cluster()
         try:
             cluster.add_node(num_cpus=0, include_dashboard=False, object_store_memory=10**8)
-            ray.init(cluster.address, log_to_driver=False, logging_level="error")
-            yield cluster
+            # Ray prints a dead raylet's log to every driver's standard output.
+            with (home / "ray-output").open("w") as aside, redirect_stdout(aside):
+                ray.init(cluster.address, log_to_driver=False, logging_level="error")
+                yield cluster
         finally:
             ray.shutdown()
             cluster.shutdown()
@@ -336,7 +342,7 @@ def main() -> None:
             follow(run, kills, generator, totals)
             if run.driver.returncode:
                 print((run.work_dir / "output").read_text()[-2000:], file=sys.stderr)
-            lines, idle_runs = head_start(run, kills), idle_runs + (len(kills) == before)
+            lines, idle_runs = head_start(run, kills), idle_runs + 1 if len(kills) == before else 0
     print()
     for name in (
         "kills",
