@@ -81,4 +81,8 @@ def test_a_mindspeed_llm_script_reaches_a_validated_winner_in_its_own_stack(head
     assert winner["predicted"]["peak_allocated_gib"] == pytest.approx(
         winner["measured"]["peak_allocated_gib"], rel=0.05
     )
+    assert all(layer.saved_bytes for layer in first_run.outcome.layers) and len(first_run.outcome.layers) == 4
+    # Only the times of the null CANN are not those of an NPU.
+    disagreements = " ".join(note for note in result["notes"] if "disagree" in note)
+    assert not any(word in disagreements for word in ("parameters", "activations", "memory", "traffic"))
     assert not (stack.checkout / "checkpoints").exists() and not (stack.checkout / "train.log").exists()

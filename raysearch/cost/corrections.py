@@ -20,7 +20,9 @@ from raysearch.workload.corrected import Anchors, Corrected, Excess
 from raysearch.workload.description import Description, Layer, describe
 
 # The fit of whole runs takes up what lies within these.
-_USUAL_ERROR = np.array(Excess(0.02, 0.02, 0.02, 0.02, 0.1, 0.25, 0.5, 0.5, 0.25, 0.25, 0.25))
+_USUAL_ERROR = Excess(0.02, 0.02, 0.02, 0.02, 0.1, 0.25, 0.5, 0.5, 0.25, 0.25, 0.25)
+# What else the model's forward pass held is freed as the head ends, and passes for a saving of the head.
+_USUAL_ERROR_OF_THE_HEAD = _USUAL_ERROR._replace(saved_bytes=0.25)
 _TIMES = np.isin(Excess._fields, ("forward_s", "backward_s"))
 # Beyond any distance between layouts, so that another kind of layer stands in only where nothing else can.
 _OTHER_KIND = 100
@@ -77,9 +79,10 @@ class Corrections:
         watched, found = self.watched(workload), []
         for name in dict.fromkeys(each.name for each in watched):
             typical = _typical(np.array([each.excess for each in watched if each.name == name]).T)
+            errors = _USUAL_ERROR_OF_THE_HEAD if name == "loss" else _USUAL_ERROR
             found += [
                 Disagreement(name, quantity, excess)
-                for quantity, excess, usual in zip(Excess._fields, typical, _USUAL_ERROR, strict=True)
+                for quantity, excess, usual in zip(Excess._fields, typical, errors, strict=True)
                 if not 1 / (1 + usual) <= 1 + excess <= 1 + usual
             ]
         return found

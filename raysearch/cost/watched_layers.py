@@ -11,6 +11,7 @@ from raysearch.cost.critical_path import slower_of
 from raysearch.cost.terms import HOST, PURPOSES, TERMS, link_terms
 from raysearch.job import Layout
 from raysearch.job.layouts import Floats
+from raysearch.job.lengths import Lengths
 from raysearch.journal.records import LayerReport, TrainingReport
 from raysearch.workload.corrected import Excess
 from raysearch.workload.description import Description
@@ -94,8 +95,22 @@ def _of_memory(costs: Costs, place: int, layers: Sequence[LayerReport]) -> list[
     layers_differ = layout.recompute == "full" or any(layout.setting(each.name) for each in LAYER_COUNTS)
     if has_savers and (layers_differ or not costs.workload.stack.black_box):
         return [np.nan, np.nan]
-    described = {name: getattr(sizes, name)[place, 0] for name in ("saved_bytes", "peak_bytes")}
-    return [_over(_mean(layers, name) - size, size) for name, size in described.items()]
+    saved, peak = sizes.saved_bytes[place, 0], sizes.peak_bytes[place, 0]
+    more_saved, higher = _mean(layers, "saved_bytes") - saved, _mean(layers, "peak_bytes") - peak
+    if not costs.workload.stack.black_box:
+        # A kernel that accumulates a gradient itself hands autograd an empty one, which lasts a moment.
+        empty_bytes = min(sizes.placeholder_bytes[place, 0], 2 * sizes.largest_parameter[place, 0])
+        higher -= np.clip(higher, 0, empty_bytes)
+    excess = [_over(more_saved, saved), _over(higher, peak)]
+    if Lengths.of(costs.workload).vary or _depends_on_routing(costs, place):
+        # The description allows for the worst of the data, which a few steps need not meet.
+        return list(np.maximum(excess, 0))
+    return excess
+
+
+def _depends_on_routing(costs: Costs, place: int) -> bool:
+    """Whether a difference may be only the router's. A black box's stand-in errs by more than that."""
+    return bool(costs.footprints.routed_bytes[place, 0]) and not costs.workload.stack.black_box
 
 
 def _described_traffic_bytes(costs: Costs, place: int, purpose: str) -> float:
@@ -105,22 +120,37 @@ def _described_traffic_bytes(costs: Costs, place: int, purpose: str) -> float:
     return float(sum(np.sum(call.payload.bytes * count) for call, count in made))
 
 
+def _of_traffic(costs: Costs, place: int, layers: Sequence[LayerReport]) -> dict[str, float]:
+    """For each purpose."""
+    layout, seen = costs.layouts[0], dict.fromkeys(PURPOSES, 0.0)
+    for call in (call for layer in layers for call in layer.collectives if call.purpose in seen):
+        seen[call.purpose] += call.total_bytes / len(layers)
+    described = {purpose: _described_traffic_bytes(costs, place, purpose) for purpose in PURPOSES}
+    of_experts = ["ep"]
+    if described["ep"] and (layout.etp or layout.tp) > 1:
+        # Some dispatchers gather the experts' tokens in tp's own group, so only the sum is known.
+        of_experts.append("tp")
+        for sizes in (seen, described):
+            sizes["tp"] = sizes["ep"] = sizes["tp"] + sizes["ep"]
+    excess = {purpose: _over(seen[purpose] - size, size) for purpose, size in described.items()}
+    if layout.tp_overlap:
+        # A kernel that overlaps its own collective, as MC2 does, hides that from the hook.
+        excess |= dict.fromkeys(of_experts if "tp" in of_experts else ["tp"], np.nan)
+    return excess | dict.fromkeys(of_experts if _depends_on_routing(costs, place) else (), np.nan)
+
+
 def _of_time(costs: Costs, place: int, layers: Sequence[LayerReport]) -> list[float]:
     """Of each pass's computation, and then of each purpose's traffic."""
     measured_s = np.array([_mean(layers, "forward_s"), _mean(layers, "backward_s")])
-    if not (measured_s > 0).all():
+    is_the_datas = Lengths.of(costs.workload).vary and not costs.workload.stack.black_box
+    if is_the_datas or not (measured_s > 0).all():
         return [np.nan] * (2 + len(PURPOSES))
     terms_s = costs.layers.weighted_seconds(np.eye(len(TERMS)))[place, ..., 0]
-    described_traffic_s, traffic_s, traffic = np.zeros(2), np.zeros(2), []
-    for purpose in PURPOSES:
-        seen = (each.total_bytes for layer in layers for each in layer.collectives if each.purpose == purpose)
-        described = _described_traffic_bytes(costs, place, purpose)
-        # A kernel that overlaps its own collective, as MC2 does, hides that from the hook.
-        is_hidden = purpose == "tp" and costs.layouts[0].tp_overlap
-        traffic.append(np.nan if is_hidden else _over(sum(seen) / len(layers) - described, described))
+    described_traffic_s, traffic_s, traffic = np.zeros(2), np.zeros(2), _of_traffic(costs, place, layers)
+    for purpose, excess in traffic.items():
         own_s = terms_s[:, link_terms(purpose)].sum(1)
         described_traffic_s += own_s
-        traffic_s += own_s * (1 + np.nan_to_num(traffic[-1]))
+        traffic_s += own_s * (1 + np.nan_to_num(excess))
     described_s = slower_of(terms_s[:, :HOST].sum(1), terms_s[:, HOST], costs.hardware)
     compute_s = np.maximum(measured_s - traffic_s, _LEAST_COMPUTE * measured_s)
-    return [*(compute_s / (described_s - described_traffic_s) - 1), *traffic]
+    return [*(compute_s / (described_s - described_traffic_s) - 1), *traffic.values()]

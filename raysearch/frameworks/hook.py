@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any
 
 from raysearch.frameworks.logs import Log, read_log
+from raysearch.job.layout import feature_settings
 from raysearch.journal.records import Failure, LayerReport, TrainingProbe, TrainingReport
 
 PACKAGE = "raysearch_hook"
@@ -17,6 +18,10 @@ START_TO_VALIDATE = f"{_ON_THE_PATH}; from {PACKAGE}.hook.acceptance import main
 # The first step makes the optimizer's state, and some versions log the first two as one.
 WARM_UP_STEPS = 2
 _BESIDE = ("devices/cuda_on_cpu.py", "devices/observers.py", "megatron_versions.py")
+# A graph may not be captured over hooks, and gathered weights would pass for a layer's activations.
+_NOT_WATCHED = {"cuda_graph", "fsdp"}
+# They run one layer's forward pass within another's backward pass.
+_PAIRING_PASSES = ("a2a_overlap", "moe_fb_overlap")
 
 
 def hook_files() -> dict[str, bytes]:
@@ -26,6 +31,16 @@ def hook_files() -> dict[str, bytes]:
     files = {name: rank.joinpath(name).read_bytes() for name in names}
     files |= dict.fromkeys(("__init__.py", "devices/__init__.py"), b"")
     return {f"{PACKAGE}/{name}": content for name, content in files.items()}
+
+
+def to_watch(probe: TrainingProbe, is_trial: bool) -> tuple[str, ...]:
+    """Of each layer. Nothing is added to a trial's timed steps."""
+    workload = probe.workload
+    if workload.model.vision or feature_settings(workload.stack.features).keys() & _NOT_WATCHED:
+        return ()
+    if any(map(probe.layout.setting, _PAIRING_PASSES)):
+        return ("parameters",)
+    return ("parameters", "memory") if is_trial else ("parameters", "memory", "time")
 
 
 def events(lines: Sequence[str], kind: str) -> Iterator[dict[str, Any]]:

@@ -10,15 +10,22 @@ from dataclasses import dataclass, replace
 from raysearch.cluster.command import Command, Ended
 from raysearch.cluster.gang import Gang
 from raysearch.errors import InputError
-from raysearch.frameworks.hook import START, WARM_UP_STEPS, StepsSoFar, events, hook_files, report_of
+from raysearch.frameworks.hook import (
+    START,
+    WARM_UP_STEPS,
+    StepsSoFar,
+    events,
+    hook_files,
+    report_of,
+    to_watch,
+)
 from raysearch.frameworks.mm_model import MODEL_FILE, mm_model
 from raysearch.frameworks.rewrite import args_for, require_known, variables_for
 from raysearch.frameworks.secrets import Secrets, masked
 from raysearch.frameworks.trial_args import exit_interval, for_a_trial, needs_real_data, neutral_layout
-from raysearch.job import GIB, Job, Workload
+from raysearch.job import GIB, Job
 from raysearch.job.arguments import Arguments
 from raysearch.job.launch import Launch
-from raysearch.job.layout import feature_settings
 from raysearch.job.settings import RankSettings
 from raysearch.journal.messages import Ready
 from raysearch.journal.records import Failure, TrainingProbe, TrainingReport
@@ -27,8 +34,6 @@ from raysearch.profiling.trainer import Purpose, Seen, Trainer, on_a_node, warm_
 _LEAST_TIMED_STEPS, _MOST_TIMED_STEPS = 4, 30
 # A run with less than this left is let finish.
 _WORTH_STOPPING_S = 5
-# A graph may not be captured over hooks, and gathered weights would pass for a layer's activations.
-_NOT_WATCHED = {"cuda_graph", "fsdp"}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -74,7 +79,7 @@ class ScriptTrainer(Trainer):
             "exit_interval": exit_interval(Arguments(args), steps),
             "profile_ranks": ranks,
             "profile_steps": (first, last),
-            "watch": _to_watch(probe.workload, purpose),
+            "watch": to_watch(probe, is_trial=purpose == "trial"),
         }
         command, stall_s = self._command(args, probe, settings), gang.pool.stall_timeout_s + 5 * step_s
         so_far, may_stop = StepsSoFar(probe), purpose == "trial" and not ranks
@@ -132,13 +137,6 @@ class ScriptTrainer(Trainer):
 
 def _is_worth_stopping(so_far: TrainingReport, steps: int) -> bool:
     return (steps - len(so_far.losses)) * so_far.step_time_s > _WORTH_STOPPING_S
-
-
-def _to_watch(workload: Workload, purpose: Purpose) -> tuple[str, ...]:
-    """Of each layer. Nothing is added to a trial's timed steps."""
-    if workload.model.vision or feature_settings(workload.stack.features).keys() & _NOT_WATCHED:
-        return ()
-    return {"trial": ("memory",), "heat": ()}.get(purpose, ("memory", "time"))
 
 
 def trainer_for(settings: RankSettings, job: Job) -> Trainer:

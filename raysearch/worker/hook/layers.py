@@ -11,31 +11,36 @@ from typing import Any
 import torch
 
 from .meters import Meter
-from .parameters import counted, kind_of, layers_of, outside_the_layers, tensors_in
+from .parameters import counted, kind_of, layers_of, outside_the_layers, size_bytes, tensors_in
 from .traffic import telling
 
 
 class _Pass:
     """One micro-batch through one part. Its marks are the forward pass's two ends, then the backward's."""
 
-    def __init__(self) -> None:
+    def __init__(self, input_bytes: int) -> None:
+        self.input_bytes, self.output_bytes = input_bytes, 0
         self.marks: list[Any] = []
         self.peaks_bytes = [0, 0]
         """During each of the two passes."""
-        self.gradient_bytes = 0
         self.calls: Counter[tuple[str, str]] = Counter()
         self.sent_bytes: Counter[tuple[str, str]] = Counter()
 
     @property
+    def _start_bytes(self) -> int:
+        """A layer's output stands in for its input, which was there before it. A loss is too small to."""
+        return int(self.marks[0]) - max(self.input_bytes - self.output_bytes, 0)
+
+    @property
     def saved_bytes(self) -> int:
-        return max(int(self.marks[1] - self.marks[0]), 0)
+        return max(int(self.marks[1]) - self._start_bytes, 0)
 
     @property
     def peak_bytes(self) -> int:
         """Above what was there before it. The gradient that it is handed counts as its own."""
         forward, backward = self.peaks_bytes
-        in_backward = self.saved_bytes + self.gradient_bytes + backward - self.marks[2]
-        return int(max(forward - self.marks[0], in_backward))
+        in_backward = self.saved_bytes + self.output_bytes + backward - self.marks[2]
+        return int(max(forward - self._start_bytes, in_backward))
 
 
 def _activations(values: Any) -> Any:
@@ -100,14 +105,15 @@ class LayerWatch:
             each.peaks_bytes[during] = max(each.peaks_bytes[during], peak_bytes)
         return live_bytes
 
-    def _count(self, kind: str, purpose: str, size_bytes: int) -> None:
+    def _count(self, kind: str, purpose: str, sent_bytes: int) -> None:
         for each in self._running:
             each.calls[kind, purpose] += 1
-            each.sent_bytes[kind, purpose] += size_bytes
+            each.sent_bytes[kind, purpose] += sent_bytes
 
     @contextmanager
     def _hooked(self, finished: dict[int, list[_Pass]], read: Callable[[], Any]) -> Iterator[None]:
         begun: dict[int, _Pass] = {}
+        head = self._chunks[-1]
 
         def mark(each: _Pass, number: int, part: int) -> None:
             # A pass that is cut up, as by a checkpoint, has its marks out of order and is not counted.
@@ -119,15 +125,17 @@ class LayerWatch:
 
         def begin(part: int, activations: Any) -> None:
             if torch.is_grad_enabled() and activations is not None and activations.requires_grad:
-                each = begun[part] = _Pass()
+                each = begun[part] = _Pass(size_bytes(activations))
                 mark(each, 0, part)
                 activations.register_hook(lambda _: mark(each, 3, part))
 
         def end(part: int, activations: Any) -> None:
             if each := begun.pop(part, None):
                 mark(each, 1, part)
-                if activations is not None and activations.requires_grad:
-                    each.gradient_bytes = activations.numel() * activations.element_size()
+                each.output_bytes = size_bytes(activations)
+                # A model that returns its logits leaves a part of its head, the loss, to its caller.
+                is_whole = part != id(head) or each.output_bytes < each.input_bytes
+                if is_whole and activations is not None and activations.requires_grad:
                     activations.register_hook(lambda _: mark(each, 2, part))
 
         def before(layer: Any, args: Any, kwargs: Any) -> None:
@@ -136,13 +144,12 @@ class LayerWatch:
         def after(part: Any, _: Any, output: Any) -> None:
             end(id(part), _activations(output))
 
-        head, ends_in_it = self._chunks[-1], layers_of(self._chunks[-1])[-1:]
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
             for part in (*self._layers, head):
                 hooks.enter_context(part.register_forward_hook(after))
-            for layer in ends_in_it:
+            for layer in layers_of(head)[-1:]:
                 hooks.enter_context(
                     layer.register_forward_hook(lambda _, __, output: begin(id(head), _activations(output)))
                 )

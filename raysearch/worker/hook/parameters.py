@@ -15,6 +15,10 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [each for each in tree_flatten(values)[0] if torch.is_tensor(each)]
 
 
+def size_bytes(values: Any) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors_in(values))
+
+
 def chunks_among(arguments: Iterable[Any]) -> list[torch.nn.Module]:
     """Megatron's train_step takes the model as a list, with a chunk for each virtual stage."""
     listed = (each if isinstance(each, (list, tuple)) else [each] for each in arguments)
@@ -22,17 +26,21 @@ def chunks_among(arguments: Iterable[Any]) -> list[torch.nn.Module]:
 
 
 def _lists(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.ModuleList]]:
+    """The outermost, by name. Multi-token prediction belongs to the head."""
     for name, child in module.named_children():
         if isinstance(child, torch.nn.ModuleList):
             yield name, child
-        else:
+        elif not name.startswith("mtp"):
             yield from _lists(child)
 
 
 def layers_of(chunk: torch.nn.Module) -> list[torch.nn.Module]:
-    """Those of its first list that is named as Megatron's is, or else of its first. No-ops are left out."""
-    lists = sorted(_lists(chunk), key=lambda named: named[0] != "layers")
-    return [layer for layer in (lists[0][1] if lists else ()) if next(layer.parameters(), None) is not None]
+    """Those of its lists that are named as Megatron's are, or else of its first. No-ops are left out."""
+    lists = list(_lists(chunk))
+    stacks = [layers for name, layers in lists if name == "layers"] or [layers for _, layers in lists[:1]]
+    # LoRA's wrapper reaches the model by two names.
+    found = (layer for layers in dict.fromkeys(stacks) for layer in layers)
+    return [layer for layer in found if next(layer.parameters(), None) is not None]
 
 
 def kind_of(layer: torch.nn.Module) -> int:

@@ -105,7 +105,7 @@ class Steps:
         """Memory in the last step of the warm-up, and time in the steps that are timed."""
         update, warm_up = self._updates + 1, self._settings["warm_up"]
         watching: AbstractContextManager[None] = nullcontext()
-        if self._watch and update == warm_up:
+        if self._watch and "memory" in self._settings["watch"] and update == warm_up:
             watching = self._watch.sizing()
         elif self._watch and "time" in self._settings["watch"] and self._is_timed(update):
             watching = self._watch.timing()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .imports import wrap
-from .parameters import tensors_in
+from .parameters import size_bytes
 
 # The methods of a process group, whose names differ between torch's releases.
 _KINDS = {
@@ -37,10 +37,6 @@ def _purposes() -> dict[int, str]:
     return found
 
 
-def _size_bytes(tensors: Any) -> int:
-    return sum(each.numel() * each.element_size() for each in tensors_in(tensors))
-
-
 @contextmanager
 def telling(tell: Callable[[str, str, int], None]) -> Iterator[None]:
     """`tell` gets the kind, the purpose, and the bytes of the larger of its input and its output.
@@ -52,7 +48,7 @@ def telling(tell: Callable[[str, str, int], None]) -> Iterator[None]:
     def wrapper(kind: str) -> Callable[..., Any]:
         def call(start: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
             if group.size() > 1:
-                tell(kind, purposes.get(id(group), "other"), max(map(_size_bytes, args[:2]), default=0))
+                tell(kind, purposes.get(id(group), "other"), max(map(size_bytes, args[:2]), default=0))
             return start(group, *args, **kwargs)
 
         return call
