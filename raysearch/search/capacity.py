@@ -18,7 +18,8 @@ from raysearch.space.legal import Space
 _MOST_DEVICES = 2**17
 _SPLITS_TO_IMPROVE = 40
 SAMPLED_LAYOUTS = 100_000
-_COUNTED_LAYOUTS = 400_000
+# Those that fit are counted up to the first number. Beyond it, a sample gives their share within a point.
+_COUNTED_LAYOUTS, _SAMPLED_TO_COUNT = 400_000, 20_000
 _LIKELY_LAYOUTS, _LIKELY_OF_A_SAMPLE = 5_000, 200
 # Probes can correct the preset's memory by a little, and never by this much.
 _HOPELESS = 1.25
@@ -35,13 +36,11 @@ def sample(estimator: Estimator, space: Space, most: int = SAMPLED_LAYOUTS) -> L
 
 def fitting(estimator: Estimator, space: Space) -> tuple[int, bool]:
     """How many layouts fit with their most even stages and most savers, and whether that is an estimate."""
-    layouts = sample(
-        estimator, space, _COUNTED_LAYOUTS if space.count <= _COUNTED_LAYOUTS else SAMPLED_LAYOUTS
-    )
+    most = _COUNTED_LAYOUTS if space.count <= _COUNTED_LAYOUTS else _SAMPLED_TO_COUNT
+    layouts = sample(estimator, space, most)
     peaks = estimator.peak_high_bytes(space.job.workload, Savers(estimator, space).with_largest_set(layouts))
-    return round((peaks <= estimator.hardware.usable_bytes()).mean() * space.count), len(
-        layouts
-    ) < space.count
+    share = (peaks <= estimator.hardware.usable_bytes()).mean()
+    return round(share * space.count), len(layouts) < space.count
 
 
 def likely_layouts(prior: Estimator, space: Space) -> Layouts:
