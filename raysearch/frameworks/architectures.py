@@ -14,6 +14,7 @@ ENCODER_DECODER = (
     "decoder-num-layers!=0 decoder-seq-length!=0 "
     "encoder-pipeline-model-parallel-size!=0 pipeline-model-parallel-split-rank!=0"
 )
+LAYERS_IN_A_FILE = "heterogeneous-layers-config-path heterogeneous-layers-config-encoded-json"
 _UNDESCRIBED = MappingProxyType(
     {
         "another kind of attention": "experimental-attention-variant!=gdn|gated_delta_net|dsa "
@@ -24,8 +25,7 @@ _UNDESCRIBED = MappingProxyType(
         "a Mamba layer with an MLP inside": "mamba-d-ssm",
         "attention shared across layers": "share-kvstates",
         "an encoder and a decoder": ENCODER_DECODER,
-        "layers of different shapes": "heterogeneous-layers-config-path "
-        "heterogeneous-layers-config-encoded-json",
+        "layers of different shapes": LAYERS_IN_A_FILE,
         "a retriever": "retro-add-retriever retro-project-dir",
     }
 )

@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Iterator
 
 from raysearch.errors import InputError
-from raysearch.frameworks.architectures import why_black_box
+from raysearch.frameworks.architectures import LAYERS_IN_A_FILE, why_black_box
 from raysearch.frameworks.own_layout import as_searched
 from raysearch.frameworks.rewrite import args_for
+from raysearch.frameworks.switches import switched_on
 from raysearch.frameworks.trial_args import for_a_trial, neutral_layout
 from raysearch.job import Job, Layout
 from raysearch.job.arguments import Arguments
@@ -38,7 +39,10 @@ def as_black_box(job: Job, launch: Launch, reason: str) -> Job:
     neutral = Arguments(args_for(launch, job.framework, workload, neutral_layout(launch, job)))
     flags = sorted(for_a_trial(neutral, 1, False).without("global-batch-size", "train-samples").by_flag())
     digest = hashlib.sha256(repr((flags, held, own.recompute == "selective")).encode()).hexdigest()[:8]
-    options = workload.stack.replace(black_box=BlackBox(reason=reason, flags_digest=digest))
+    box = BlackBox(
+        reason=reason, flags_digest=digest, has_fixed_depth=bool(switched_on(args, LAYERS_IN_A_FILE))
+    )
+    options = workload.stack.replace(black_box=box)
     return job.replace(
         workload=workload.replace(stack=options),
         fix=held | job.fix,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import TypeVar
 
 from raysearch.errors import InputError
 from raysearch.frameworks.hybrid import read_pattern
@@ -9,7 +10,7 @@ from raysearch.frameworks.layers import layer_numbers, padded_count, pattern, re
 from raysearch.frameworks.switches import switched_on
 from raysearch.frameworks.versions import version_of_flags
 from raysearch.job.arguments import Arguments, Flags, whole_numbers
-from raysearch.job.layer_kinds import LayerKind, Mixer
+from raysearch.job.layer_kinds import LayerKind, Mixer, repeated
 
 DELTA_NET = "experimental-attention-variant=gdn|gated_delta_net linear-attention-type=gated_delta_net"
 SPARSE = "experimental-attention-variant=dsa enable-dsa-indexer"
@@ -20,6 +21,9 @@ _LINEAR, _WINDOWS, _SHARED = "linear-attention-freq", "window-attn-skip-freq", "
 _SHARING = ("dsa-indexer-topk-freq", "dsa-indexer-skip-topk-offset")
 _LLM_SHARING = ("index-topk-freq", "index-skip-topk-offset")
 _LISTS = (_EXPERTS, _LINEAR, _WINDOWS, "no-rope-freq")
+_RATIOS = "compress-ratios"
+"""DeepSeek-V4's, which has a word for each layer."""
+T = TypeVar("T")
 
 
 def _by_list_or(args: Arguments, flag: str, rule: Callable[[int, int], bool]) -> list[bool]:
@@ -177,15 +181,22 @@ _SPELLINGS = (
 """A part of a layer, and the ways to say which layers have it, the least change first."""
 
 
+def _last_period(entries: Sequence[T], count: int) -> tuple[T, ...]:
+    """The first layers are often unlike the rest. These start where they would if the model repeated them."""
+    start = max(len(entries) // count - 1, 0) * count
+    return repeated(entries[start:], count)
+
+
 def with_lists_carried(old: Arguments, new: Arguments) -> Arguments:
-    """Each list of layers as long as the new ones, described or not. A proxy run keeps the last entries."""
-    count = len(real_layers(new))
+    """Each list of layers as long as the new ones, described or not. A proxy run keeps late entries."""
+    places, count = real_layers(old), len(real_layers(new))
     for flag in filter(old.has, _LISTS):
         if isinstance(listed := pattern(old, flag), list) and len(listed) == padded_count(old):
-            kept = [listed[place] for place in real_layers(old)]
-            text = _as_list(new, (kept[-1:] * count + kept)[-count:])
+            text = _as_list(new, _last_period([listed[place] for place in places], count))
             if text != str(listed).replace(" ", ""):
                 new = new.with_(flag, text)
+    if count < len(places) and len(ratios := old.values(_RATIOS)) > places[-1]:
+        new = new.with_(_RATIOS, *_last_period([ratios[place] for place in places], count))
     return new
 
 

@@ -29,6 +29,9 @@ def _ignored(args: Arguments, framework: Framework | None) -> Iterator[Ignored]:
     """`framework` is None where the flags are not a whole script's. What a `Feature` declares is modelled."""
     modelled = {flag for each in FEATURES if not each.in_parallel_config for flag in each.spelling.values()}
     modelled |= {flag for each in FEATURES for flag in each.also_reads}
+    if framework and not args.has("mm-model"):
+        # A spec that is not described makes the script a black box, which is measured.
+        modelled.add("spec")
     for each in UNMODELLED:
         flags = [_shown(args, flag) for flag in switched_on(args, each.switches) if flag not in modelled]
         if framework == each.framework:

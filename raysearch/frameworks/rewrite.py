@@ -30,6 +30,8 @@ from raysearch.workload.features import LAYER_COUNTS
 
 _STAGE_FIELDS = ("pp", "vpp", "dualpipev", "first_stage_layers", "last_stage_layers", "language_layers")
 _SCHEDULE = "step-batch-size-schedule"
+# They count layers that a black box's stand-in does not know.
+_SHRINK_WITH_THE_LAYERS = ("decoder-num-layers", "n-hash-layers")
 
 
 def args_for(launch: Launch, framework: Framework, workload: Workload, layout: Layout) -> list[str]:
@@ -121,9 +123,9 @@ def _restaged(
             f"with {layout}, no flags of the framework would give each layer the kind that it has"
         )
     count = padded_count(new)
-    if is_proxy and (decoder := args.number("decoder-num-layers")):
-        # The stand-in has only the encoder's layers, so the decoder's shrink with them.
-        new = new.with_("decoder-num-layers", -(-decoder * model.num_layers // len(real_layers(given))))
+    for flag in _SHRINK_WITH_THE_LAYERS if is_proxy else ():
+        if (layers := args.number(flag, default=0)) > 0:
+            new = new.with_(flag, -(-layers * model.num_layers // len(real_layers(given))))
     for flag in filter(new.has, (flag for each in LAYER_COUNTS for flag in each.flags)) if is_proxy else ():
         new = new.with_(flag, min(new.number(flag, default=0), count // layout.pp))
     if not model.mtp_layers:

@@ -89,6 +89,8 @@ class BlackBox(Value):
     """As a clause."""
     flags_digest: str
     """Of the flags that no layout changes, since any of them may shape the model."""
+    has_fixed_depth: bool = False
+    """Whether its code refuses fewer layers."""
 
 
 class FrameworkOptions(Value):

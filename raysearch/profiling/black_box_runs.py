@@ -58,14 +58,15 @@ def _with_the_layers_of(own: Layout, config: Layout) -> Iterator[Layout]:
     yield config.with_settings(
         {each.name: v for each, v in settings.items() if each.name in SAVERS_IN_LAYERS}
     )
-    yield config.with_settings({each.name: value for each, value in settings.items()})
+    yield config.with_settings({each.name: v for each, v in settings.items()})
 
 
 def black_box_runs(
     prior: Estimator, job: Job, best_first: Layouts, like: TrainingProbe, own: Layout | None
 ) -> list[TrainingProbe]:
     """`like` has the node, the limit on memory and the program. The first config runs at both depths."""
-    model = job.workload.model
+    model, box = job.workload.model, job.workload.stack.black_box
+    has_fixed_depth = box and box.has_fixed_depth
     deep = min(2 * max(model.layers_for_every_kind, _LEAST_DEPTH), model.num_layers)
     # Layers, micro-batch size and ZeRO stage. They differ so that the fit can tell costs apart.
     sizes = ((-(-deep // 2), min(2, int(best_first.micro_batch_size.max())), 0), (deep, 1, 1))
@@ -79,6 +80,8 @@ def black_box_runs(
                 without_idle_settings(job.workload, x) for x in _with_the_layers_of(own or sized, sized)
             )
             runs = (shallow_run(like, x, -(-layers // x.pp)) for x in layouts)
+            if has_fixed_depth:
+                runs = (run.replace(workload=run.workload.replace(model=model)) for run in runs)
             run = next((run for run in runs if not why_illegal(run.workload, run.layout)), None)
             if run and fits(prior, run, job.hardware.memory_gib):
                 found.append(run)

@@ -44,7 +44,8 @@ def require_runs_to_plan(
     origin, folder = launch and launch.origin, shlex.quote(f"raysearch-out/{job.name}")
     options = f"{'--black-box ' if is_asked else ''}--work-dir {folder}"
     if origin and origin.content is not None:
-        command = f"raysearch run {shlex.quote(origin.words[0])} {options}"
+        arguments = " ITS ARGUMENTS" if origin.words[1:] else ""
+        command = f"raysearch run {shlex.quote(origin.words[0])}{arguments} {options}"
     else:
         command = f"raysearch run {options} -- YOUR TRAINING COMMAND"
     stale = any(isinstance(m.probe, TrainingProbe) and m.probe.workload.stack.black_box for m in evidence)

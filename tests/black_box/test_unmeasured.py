@@ -2,7 +2,12 @@
 
 import pytest
 
+from raysearch import api
+from raysearch.errors import InputError
+from raysearch.inputs.jobs import job_to_plan
+from raysearch.inputs.request import read_request
 from raysearch.job.layouts import SELECTIVE
+from raysearch.job.presets import PRESETS
 from raysearch.space.legal import Space
 from raysearch.worker.identity import identity
 from raysearch.workload.features import SAVERS_IN_LAYERS
@@ -41,6 +46,30 @@ def test_a_dry_run_lists_proxy_runs_of_each_tp_at_two_depths(cli, tmp_path):
     assert all(SPEC in each["command"] for each in runs)
     assert all(any(f"tp={tp}" in each["what"] for each in runs) for tp in (2, 4, 8))
     assert any("pp=2" in each["what"] for each in runs) and "black box" in " ".join(foreseen["notes"])
+
+
+def test_its_spec_is_not_called_unmodelled(tmp_path):
+    (script := tmp_path / "train.sh").write_text(mindspeed.script(SPEC))
+    request, notes = read_request([str(script)], {})
+    job = job_to_plan(request, PRESETS["ascend-910b"], 2)
+    assert job.workload.stack.black_box and "--spec" not in str([notes, job.workload.stack.unmodelled])
+
+
+def test_a_job_file_and_the_api_ask_for_it_too(tmp_path):
+    (tmp_path / "job.yaml").write_text(f"script: {script_in(tmp_path, '')} 7B\nblack_box: true")
+    assert api.inspect(tmp_path / "job.yaml")["black_box"] == "you asked for that"
+    with pytest.raises(InputError, match=r"lab\.sh ITS ARGUMENTS --black-box --work-dir"):
+        api.plan(tmp_path / "job.yaml", hardware="a100")
+    with pytest.raises(InputError, match=r"lab\.sh --black-box --work-dir"):
+        api.plan(tmp_path / "lab.sh", hardware="a100", black_box=True)
+
+
+def test_layers_that_a_file_lists_are_never_cut_short(cli, tmp_path):
+    """Megatron refuses a --num-layers other than the file's."""
+    script = script_in(tmp_path, "--heterogeneous-layers-config-path blocks.json")
+    _, foreseen, _ = cli("run", script, "--dry-run", "--json")
+    runs = [each["command"] for each in foreseen["probes"] if each["kind"] == "crop"]
+    assert len(runs) > 2 and all("--num-layers 8 " in each for each in runs)
 
 
 def test_nothing_that_could_change_its_training_is_added(tmp_path):

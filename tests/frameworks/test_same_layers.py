@@ -219,6 +219,10 @@ def stand_in(flags, program="pretrain_gpt.py", framework="megatron"):
         ),
         ("--encoder-num-layers 12 --decoder-num-layers 24", "--decoder-num-layers 4 --num-layers 2"),
         (
+            "--num-layers 8 --noop-layers 7 --compress-ratios 0 0 4 128 4 128 4 --n-hash-layers 3",
+            "--num-layers 2 --compress-ratios 4 128 --n-hash-layers 1",
+        ),
+        (
             f"{HYBRID_SPEC} --hybrid-layer-pattern KMKM|KMKM {PP} 2",
             f"{HYBRID_SPEC} --hybrid-layer-pattern KM",
         ),

@@ -214,6 +214,8 @@ def test_no_value_of_a_field_ends_in_a_crash(read, name):
         ("nemotron_h", {"hybrid_override_pattern": "M-M?-M-"}, "'?' in hybrid_override_pattern"),
         ("nemotron_h", {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "M-"}, "multi-token"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq=2"),
+        ("llama", {"per_layer_config": {"3": {"intermediate_size": 8}}}, "shapes (per_layer_config)"),
+        ("gpt_oss", {"block_configs": [{"ffn": {"no_op": True}}] * 7}, "shapes (block_configs)"),
     ],
 )
 def test_what_is_not_described_is_sent_to_the_black_box(read, name, changes, variant):

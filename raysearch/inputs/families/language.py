@@ -62,4 +62,7 @@ LANGUAGE_FAMILIES: Mapping[str, Callable[[Config], Fields]] = MappingProxyType(
 
 
 def read_language(c: Config, family: str) -> Fields:
+    for name in ("per_layer_config", "block_configs"):
+        if c.fields.get(name):
+            raise c.not_described(f"layers of different shapes ({name})")
     return LANGUAGE_FAMILIES[family](replace(c, default_sizes=DEFAULT_SIZES.get(family, {})))
