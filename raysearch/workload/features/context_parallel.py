@@ -197,7 +197,9 @@ def attend_across(b: Builder, spread: Spread) -> None:
     # A ring passes keys and values on while it attends to them, and their gradients too on the way back.
     # In a double ring, a hop between windows has a whole round of the window to hide behind.
     hop_flops, windows = (query + output) * length / outer.size, outer.size // spread.window
-    rings = [(Group(purpose, windows, outer.stride * spread.window), windows - 1, windows, spread.window)]
+    # MindSpeed goes back from where its forward pass ended, so the gradients need no last hop to get home.
+    between, back = Group(purpose, windows, outer.stride * spread.window), windows - bool(b.npu)
+    rings = [(between, windows - 1, back, spread.window)]
     if b.x.may_have("cp_window_size"):
         hops = outer.size - windows
         rings.append((Group(purpose, spread.window, outer.stride), hops, hops, 1))
