@@ -341,7 +341,9 @@ def _coarse_to_fine(probes: Sequence[Probe]) -> list[Probe]:
 
 def profiler_on(pool: Pool, recorder: Recorder, ranks: Command) -> closing[Profiler]:
     """Start ranks on the pool's nodes. The devices are free again on the way out."""
-    recorder.progress.say(f"Starting ranks on {pool} of {recorder.which_ray}")
+    recorder.progress.say(
+        f"Starting ranks on {replace(pool, nodes=pool.nodes * pool.copies)} of {recorder.which_ray}"
+    )
     seconds = max(recorder.meter.left_s(pool.devices), _FIRST_START_S)
     within_budget = replace(pool, ends_at=time.time() + seconds)
     workers = WorkerPool(within_budget, recorder.meter, recorder.progress.say, ranks)

@@ -52,7 +52,7 @@ class Agenda:
         self._running: list[Layout] = []
         self._attempts = Counter[Layout]()
         self._last_heat = max((run.heat for run in guide.estimator.evidence), default=0)
-        self._running_heats = self._heats_left = self._failed_heats = 0
+        self._running_heats = self._heats_left = self._failed_heats = self._nodes_lost = 0
         self._no_devices: str | None = None
 
     def upcoming(self) -> Assignment | None:
@@ -97,7 +97,9 @@ class Agenda:
                     predicted=predicted,
                     probe_predicted=expected,
                 )
-                return Assignment((Entry(probe, proposal, expected.step_time_s),), self.pool)
+                return Assignment(
+                    (Entry(probe, proposal, expected.step_time_s),), self.pool, self._nodes_lost
+                )
             else:
                 self._pass_over(self._chosen.pop(0), "this cluster cannot hold even a proxy run of it")
         return None
@@ -130,7 +132,7 @@ class Agenda:
         self.pool = self.pool.resized()
         can_run = self.pool.devices >= self._guide.job.devices
         in_time = self._has_time_for(*(each.step_s for each in entries))
-        return Assignment(entries, self.pool) if entries and can_run and in_time else None
+        return Assignment(entries, self.pool, self._nodes_lost) if entries and can_run and in_time else None
 
     def _has_time_for(self, *step_times_s: float) -> bool:
         return time.time() + sum(_START_S + _STEPS * each for each in step_times_s) <= self.pool.ends_at
@@ -158,6 +160,7 @@ class Agenda:
         layout, failure = run.proposal.layout, run.outcome if isinstance(run.outcome, Failure) else None
         self._running.remove(layout)
         self._attempts[layout] += 1
+        self._nodes_lost += bool(failure and failure.fault == "node_lost")
         if failure and failure.fault == "budget":
             self._pass_over(layout, _BUDGET)
             return
@@ -182,6 +185,7 @@ class Agenda:
         fault = last.outcome.fault if isinstance(last.outcome, Failure) else None
         self._running_heats -= 1
         self._failed_heats += fault is not None
+        self._nodes_lost += fault == "node_lost"
         if fault != "budget":
             self.recorder.record(last)
             recorded = [*recorded, last]

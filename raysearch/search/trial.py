@@ -59,6 +59,8 @@ class Assignment:
 
     entries: tuple[Entry, ...]
     pool: Pool
+    nodes_lost: int = 0
+    """So far. An actor from before a loss is not reused, as its placement group may lack that node."""
 
     @property
     def heat(self) -> int:
@@ -86,9 +88,11 @@ class Returned:
 class _Devices(tune.PlacementGroupFactory):
     """A trial declares all its devices at once, as a placement group nested in one could wait for ever."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool.held_by_a_trial()
-        super().__init__([{}, *self._pool.bundles], "STRICT_SPREAD", name=str(pool.avoided))
+    def __init__(self, assignment: Assignment) -> None:
+        self._pool = assignment.pool.held_by_a_trial()
+        # Tune reuses an actor for a request that is equal in all of these.
+        name = f"{self._pool.avoided} {assignment.nodes_lost}"
+        super().__init__([{}, *self._pool.bundles], "STRICT_SPREAD", name=name)
 
     def to_placement_group(self) -> PlacementGroup:
         return request(self._pool, "validation")
@@ -99,7 +103,7 @@ class ValidationTrial(tune.Trainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        return _Devices(config["assignment"].pool)
+        return _Devices(config["assignment"])
 
     def setup(self, config: dict[str, Any], ranks_setup: Setup, trainer: Trainer) -> None:  # type: ignore[override]
         self._setup, self._trainer, pool = ranks_setup, trainer, config["assignment"].pool

@@ -17,6 +17,7 @@ from raysearch.progress import Progress
 from raysearch.search.agenda import Agenda
 from raysearch.search.guide import Guide
 from raysearch.search.searcher import LayoutSearcher
+from raysearch.search.trial import ValidationTrial
 from raysearch.space.legal import Space
 from tests.models import LLAMA, SETUP, job, workload
 
@@ -49,6 +50,14 @@ def test_a_wait_is_no_attempt_and_the_trial_goes_on_with_the_nodes_that_had_come
         retried.append(not agenda.not_run)
     assert retried == [True, True, False] and list(agenda.not_run.values()) == ["its actor failed"]
     assert not searcher.error
+
+
+def test_no_actor_is_reused_after_a_node_was_lost(agenda):
+    searcher, requests = LayoutSearcher(agenda), []
+    for fault in ("killed", "node_lost", "killed"):
+        requests.append(ValidationTrial.default_resource_request(searcher.suggest(fault)))
+        searcher.actor_failed(fault, Failure(status="error", fault=fault, cause="it died"))
+    assert requests[0] == requests[1] != requests[2]
 
 
 def test_when_no_node_comes_the_candidate_is_passed_over(agenda):
