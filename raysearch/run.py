@@ -48,11 +48,12 @@ def run(request: Request, notes: tuple[str, ...], progress: Progress) -> Result:
 
     with (
         without_best_script(work_dir, request) as journal,
-        progress.shown(steps.STARTING),
+        progress.shown(steps.JOINING),
         recording(journal, request.name or "job", request.budget, progress) as recorder,
     ):
         pool, devices = pool_for(cluster, request.hardware, request.devices, request.trials_at_once)
         progress.keep_within(lambda: recorder.meter.left_s(pool.devices))
+        progress.begin(steps.STARTING)
         with profiler_on(pool, recorder, trainer.ranks) as profiler:
             # Job, now that the first ranks have said what the devices are.
             progress.begin(steps.CHOOSING)

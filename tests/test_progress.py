@@ -101,16 +101,16 @@ def test_a_log_names_the_running_layouts_and_repeats_itself_once_a_minute():
         progress.begin("searching", {"searching": 36_000, "closing": 0})
         with progress.phase("searching", 4):
             progress.running(["tp=2", "pp=2"])
-            run.wait(63)
+            run.wait(61)
             with progress.phase("validating", 1) as advance:
                 advance(1, "")
                 run.wait(3)
         assert run.wait(3).layouts == ()
     assert run.output.getvalue().splitlines()[-5:-1] == [
-        "1%, about 9:59:57 left, searching: tp=2; pp=2",
-        "1%, about 9:58:57 left, searching: tp=2; pp=2",
-        "1%, about 9:58:54 left, validating: tp=2; pp=2",
-        "1%, about 9:58:51 left, searching",
+        "1%, about 9:59:59 left, searching: tp=2; pp=2",
+        "1%, about 9:58:59 left, searching: tp=2; pp=2",
+        "1%, about 9:58:56 left, validating: tp=2; pp=2",
+        "1%, about 9:58:53 left, searching",
     ]
 
 

@@ -13,7 +13,7 @@ from raysearch.profiling.proxy_runs import largest_faithful_run
 from raysearch.search.guide import Guide
 from raysearch.search.scheduler import likely_play_off_s
 
-STARTING, CHOOSING, CHECKING = "starting", "choosing probes", "checking devices"
+JOINING, STARTING, CHOOSING, CHECKING = "starting", "starting ranks", "choosing probes", "checking devices"
 OWN_LAYOUT, PROFILING, FITTING = "running your layout", "profiling", "fitting the predictors"
 SEARCHING, CLOSING = "searching", "writing the result"
 
@@ -24,7 +24,7 @@ _AMPLE_GIB = 2**14
 
 
 def trial_time_s(trial: Probe, estimator: Estimator, per_node: int) -> float:
-    return rough_time_s(trial, estimator, per_node) + SECONDS_PER_RUN
+    return max(rough_time_s(trial, estimator, per_node), SECONDS_PER_RUN)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class Work:
             trial_s *= took_s[OWN_LAYOUT] / own_s
         # The warm ranks make way for the user's layout, and start again after it.
         profiling_s = self._probes_s(estimator, start_s) + (start_s if own_s and self.probes else 0)
-        search_s = math.ceil(self.trials / self.pool.copies) * trial_s + self.trials * scoring_s
+        # The search may stop after any of its rounds.
+        rounds = (1 + math.ceil(self.trials / self.pool.copies)) / 2 if self.trials else 0
+        search_s = rounds * (trial_s + scoring_s)
         if self.trials and self.may_play_off:
             search_s += likely_play_off_s(trial_s, self.pool.copies)
         has_script = bool(self.likely_trial and self.likely_trial.program)

@@ -54,7 +54,7 @@ def test_trials_side_by_side_are_quicker_and_a_play_off_takes_longer(work_and_pr
     work, prior = work_and_prior
     variants = (work, replace(work, pool=replace(work.pool, copies=3)), replace(work, may_play_off=True))
     serial, parallel, played_off = (each.steps_s(prior, TOOK_S)[steps.SEARCHING] for each in variants)
-    assert (parallel, played_off) == pytest.approx((serial / 3, serial * 4 / 3), rel=0.02)
+    assert (parallel, played_off) == pytest.approx((serial / 2, serial * 3 / 2), rel=0.02)
 
 
 def test_what_the_journal_holds_takes_no_time(work_and_prior):
