@@ -188,11 +188,18 @@ class PhysicalRegressor:
         factor = np.exp(central_quantile(coverage) * self.predict_log_std(X))
         return middle / factor, middle * factor
 
+    def predict_log_covariance(self, X: ArrayLike) -> Floats:
+        """Of the logs of new measurements, shape (n, n). Rows with the same causes err together."""
+        X = self._checked(X)
+        return self._residuals.covariance(self._shares(self._parts(X), self._logs)[1], self._coordinates(X))
+
     def predict_log_ratio_margin(self, X: ArrayLike, coverage: float = 0.9) -> Floats:
         """Half the width of the interval for the log of each row over the first, shape (n,)."""
-        X = np.asarray(X, np.float64)
-        shares = self._shares(self._parts(X), self._logs)[1]
-        return central_quantile(coverage) * self._residuals.std_against_first(shares, self._coordinates(X))
+        joint = self.predict_log_covariance(X)
+        variance = joint.diagonal() + joint[0, 0] - 2 * joint[0]
+        # The first row stands for another measurement of itself.
+        variance[0] = 2 * self.noise_**2
+        return np.asarray(central_quantile(coverage) * np.sqrt(variance))
 
 
 def covariance(shared: float, own: ArrayLike) -> Floats:

@@ -61,11 +61,14 @@ class CommunicationTimeRegressor(PhysicalRegressor):
 
     def contributions(self, X: ArrayLike) -> Floats:
         """The prediction split into latency, ramp, and transfer inside and between nodes, shape (n, 4)."""
+        latency, ramp, node, tiers, network = self.by_tier(X)
+        return np.column_stack([latency, ramp, node, tiers + network])
+
+    def by_tier(self, X: ArrayLike) -> list[Floats]:
+        """Latency, ramp, and transfer in a node, in the further tiers and over the network, each (n,)."""
         parts = super().contributions(X)
-        if len(self.tier_bytes_per_s):
-            parts[:, 3] += row_sums(parts[:, 4::2])
-            parts[:, 0] += row_sums(parts[:, 5::2])
-        return parts[:, :4]
+        latency, ramp, node, network = parts[:, :4].T
+        return [latency + row_sums(parts[:, 5::2]), ramp, node, row_sums(parts[:, 4::2]), network]
 
     def _prior(self) -> Prior:
         # A cluster may lack a tier that its kind of device can have, so a tier's figures are the least sure.

@@ -57,6 +57,8 @@ class Residuals:
             self._factor = scipy.linalg.cholesky(kernel, lower=True)
             self._weights = scipy.linalg.cho_solve((self._factor, True), target)
             self.shift = self._projection @ self._weights
+            self._pull = shares.T @ self._weights
+            self._information = shares.T @ scipy.linalg.cho_solve((self._factor, True), shares)
 
     def smooth_part(self, coordinates: Floats) -> Floats:
         if not (self._smooth and len(self._weights)):
@@ -65,38 +67,50 @@ class Residuals:
 
     def std(self, shares: Floats, coordinates: Floats) -> Floats:
         """Of the log of a new measurement."""
-        variance = self._variance(shares, self.wiggle**2, self._smooth_kernel(coordinates))
-        std: Floats = np.sqrt(variance + self.noise**2)
-        return std
-
-    def std_against_first(self, shares: Floats, coordinates: Floats) -> Floats:
-        """Of the log of each row's new measurement over the first row's. What they share cancels."""
-        distance = np.linalg.norm((coordinates - coordinates[0]) / self.lengths, axis=1)
-        likeness = _matern(distance) if self._smooth else 0
-        smooth = self._smooth_kernel(coordinates)
-        variance = self._variance(shares - shares[0], 2 * self.wiggle**2 * (1 - likeness), smooth - smooth[0])
-        std: Floats = np.sqrt(variance + 2 * self.noise**2)
-        return std
-
-    def _variance(self, shares: Floats, smooth_variance: Floats | float, smooth_cross: Floats) -> Floats:
-        """`smooth_cross` is the smooth part's covariance with each row that was seen."""
-        variance = np.einsum("ij,ij->i", shares @ self._covariance, shares) + smooth_variance
+        variance = np.einsum("ij,ij->i", shares @ self._covariance, shares) + self.wiggle**2
         if len(self._weights):
             if self._smooth:
-                cross = shares @ self._projection + smooth_cross
+                cross = shares @ self._projection + self._smooth_kernel(coordinates)
                 explained = scipy.linalg.solve_triangular(self._factor, cross.T, lower=True).T
             else:
                 basis = scipy.linalg.solve_triangular(self._factor, self._projection.T, lower=True)
                 explained = shares @ np.linalg.qr(basis).R.T
             variance = variance - (explained**2).sum(1)
-        left: Floats = np.maximum(variance, 0)
-        return left
+        std: Floats = np.sqrt(np.maximum(variance, 0) + self.noise**2)
+        return std
+
+    def likeness(self, coordinates: Floats, others: Floats) -> Floats:
+        """The correlation of the smooth part between two sets of rows."""
+        return _matern(scipy.spatial.distance.cdist(coordinates / self.lengths, others / self.lengths))
+
+    def smooth_explained(self, coordinates: Floats) -> Floats:
+        """E of shape (rows seen, n), such that the rows take E.T @ E from the smooth part's `likeness`."""
+        if not (self._smooth and len(self._weights)):
+            return np.zeros((0, len(coordinates)))
+        cross = self._smooth_kernel(coordinates).T / self.wiggle
+        return np.asarray(scipy.linalg.solve_triangular(self._factor, cross, lower=True))
+
+    def covariance(self, shares: Floats, coordinates: Floats) -> Floats:
+        """Of the logs of new measurements, shape (n, n)."""
+        joint = shares @ self._covariance @ shares.T + self.noise**2 * np.eye(len(shares))
+        joint += self.wiggle**2 * self.likeness(coordinates, coordinates)
+        if len(self._weights):
+            cross = shares @ self._projection + self._smooth_kernel(coordinates)
+            explained = scipy.linalg.solve_triangular(self._factor, cross.T, lower=True)
+            joint -= explained.T @ explained
+        return np.asarray(joint)
+
+    def log_evidence(self, covariance: Floats) -> float:
+        """The log of how much likelier the rows would be with this prior on the multipliers."""
+        change = covariance - self._covariance
+        widened = np.eye(len(change)) + self._information @ change
+        fit = self._pull @ change @ np.linalg.solve(widened, self._pull)
+        return float(fit - np.linalg.slogdet(widened)[1]) / 2
 
     def _smooth_kernel(self, coordinates: Floats) -> Floats:
         if not (self._smooth and len(self._coordinates)):
             return np.zeros((1, 1))
-        distance = scipy.spatial.distance.cdist(coordinates / self.lengths, self._coordinates / self.lengths)
-        return self.wiggle**2 * _matern(distance)
+        return self.wiggle**2 * self.likeness(coordinates, self._coordinates)
 
     def _learn_hyperparameters(self, known: Floats, target: Floats) -> None:
         """Maximise the marginal likelihood times log-normal priors."""

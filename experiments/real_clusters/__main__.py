@@ -7,15 +7,19 @@ DATA holds runs/, microbench/ and models/. The replay needs optuna, and the spee
 
 import argparse
 import os
+from collections import defaultdict
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import kernels
 import memory
+import numpy as np
 import replay
 import speed
+import starts
 import sweeps
+import unseen
 import vendors
 
 
@@ -91,13 +95,44 @@ def kernel_figures(data: Path) -> None:
 
 
 def replay_figures(data: Path) -> None:
-    rows = []
-    for name in ("vtrain_one_node", "vtrain_many_nodes"):
+    rows, answers = [], []
+    for name, preset in (
+        ("vtrain_one_node", "a100"),
+        ("vtrain_many_nodes", "a100"),
+        ("nanotron_noisy", "h100"),
+    ):
         runs = sweeps.load(data / "runs" / f"{name}.csv")
-        needed = replay.runs_needed(runs)
-        ratio = f"{needed['guided'] / needed['tpe']:.2f}"
-        rows.append((name, len(runs.sweeps()), *(f"{count:.2f}" for count in needed.values()), ratio))
-    table(("data", "sweeps", "raysearch", "random", "TPE", "raysearch / TPE"), *rows)
+        others = [f"{count:.2f}" for count in replay.unguided(runs).values()]
+        for start, hardware in starts.starts(preset).items():
+            found = replay.searched(runs, preset, hardware, with_answers=start in ("right", "withheld"))
+            needed = (f"{np.mean(found[search]):.2f}" for search in ("raysearch", "fixed order"))
+            rows.append((name, len(runs.sweeps()), start, *needed, *others))
+            answers += [(name, command, *each) for command in ("plan", "run") for each in found[command]]
+    table(("data", "sweeps", "preset", "raysearch", "fixed order", "random", "TPE"), *rows)
+
+    groups = defaultdict(list)
+    for name, command, chance, regret, count in answers:
+        band = "under 50%" if chance < 0.5 else "50% to 75%" if chance < 0.75 else "75% or more"
+        for group in (name, f"chance of {band}"):
+            groups[command, group].append((count, regret, chance, regret <= 0.02))
+    means = {key: np.mean(each, 0) for key, each in sorted(groups.items())}
+    rows = [(*key, len(groups[key]), f"{each[0]:.2f}", *each[1:]) for key, each in means.items()]
+    table(("command", "of", "searches", "runs", "regret", "chance given", "within 2%"), *rows)
+
+
+def unseen_figures(data: Path) -> None:
+    rows = []
+    for name, preset in unseen.TABLES:
+        runs = unseen.of_device(data / "runs" / f"{name}.csv", preset)
+        other = "a100" if preset == "h100" else "h100"
+        for start in ("withheld", f"wrong: {other}"):
+            for of_one_job in (False, True) if runs.sweeps() else (False,):
+                found = unseen.after_a_few_runs(runs, preset, starts.starts(preset)[start], of_one_job)
+                *shares, ratio = found.values()
+                rows.append(
+                    (name, "one job" if of_one_job else len(runs.runs), start, *shares, f"{ratio:.2f}")
+                )
+    table(("data", "rows", "preset", *found), *rows)
 
 
 def speed_figures(data: Path) -> None:
@@ -129,6 +164,7 @@ PARTS = {
     "vendors": vendor_figures,
     "kernels": kernel_figures,
     "replay": replay_figures,
+    "unseen": unseen_figures,
     "speed": speed_figures,
     "savers": saver_speed_figures,
 }

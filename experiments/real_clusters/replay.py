@@ -1,7 +1,7 @@
 """Replays searches against recorded sweeps: real runs needed to come within 1% of the best."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from sweeps import SEEDS, Table
@@ -9,46 +9,61 @@ from sweeps import SEEDS, Table
 from raysearch.cost.estimator import Estimator
 from raysearch.inputs.measured import as_measurement
 from raysearch.inputs.run_table import TableRun
-from raysearch.job import Job, Layout
+from raysearch.job import Hardware, Job, Layout
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import Proposal
+from raysearch.search.contest import Contest
 from raysearch.search.guide import Guide
+from raysearch.search.ranking import predicted_standings, standings_after
 from raysearch.space.legal import Space
 
-HARDWARE = PRESETS["a100"]
+VALIDATE = 4
 Sweep = dict[Layout, TableRun]
 
 
 class RecordedGuide(Guide):
-    """Chooses only among the layouts that were recorded."""
+    """The product's guide with no probes. It chooses only among the layouts that were recorded."""
 
-    stop_below = 0
-    recorded: Layouts
+    def __init__(self, sweep: Sweep, preset: str, start: Hardware) -> None:
+        # All of them really fitted.
+        first, hardware = next(iter(sweep.values())), start.replace(memory_gib=10_000)
+        job = Job(name="replay", workload=first.workload, devices=first.layout.world_size, hardware=hardware)
+        super().__init__(Estimator(hardware, job.workload.dtype), Space(job))
+        self._sweep, self._real = sweep, PRESETS[preset]
 
     def best_layouts(self, count: int) -> list[Layout]:
-        order = self.estimator.score(self.job.workload, self.recorded).step_time_s.argsort()
-        return list(self.recorded.take(order[:count]))
+        recorded = Layouts.of(self._sweep)
+        times_s = self.estimator.step_times_s(self.job.workload, recorded, "simulated")
+        return list(recorded.take(times_s.argsort(kind="stable")[:count]))
 
-
-def guided(sweep: Sweep, seed: int) -> Iterator[Layout]:
-    """The product's guide from the preset alone, with no probes and its early stop switched off."""
-    first = next(iter(sweep.values()))
-    job = Job(name="replay", workload=first.workload, devices=first.layout.world_size, hardware=HARDWARE)
-    guide = RecordedGuide(Estimator(HARDWARE, job.workload.dtype), Space(job))
-    guide.recorded = Layouts.of(sweep)
-    for _ in sweep:
-        layout = guide.propose()
-        yield layout
-        estimate = guide.estimator.estimate(job.workload, layout)
+    def run(self, layout: Layout) -> None:
+        workload, estimate = self.job.workload, self.estimator.estimate(self.job.workload, layout)
         proposal = Proposal(
-            workload=job.workload,
-            hardware=HARDWARE,
+            workload=workload,
+            hardware=self.job.hardware,
             layout=layout,
             predicted=estimate,
             probe_predicted=estimate,
         )
-        guide.observe(as_measurement(sweep[layout], HARDWARE).replace(proposal=proposal))
+        self.observe(as_measurement(self._sweep[layout], self._real).replace(proposal=proposal))
+
+    def answer(self) -> tuple[Layout, float]:
+        """The winner so far, and its chance of being within 2% of the best."""
+        tried = standings_after(self.estimator, self.runs, None)
+        untried = [x for x in self._sweep if all(each.layout != x for each in tried)]
+        others = predicted_standings(self.estimator, self.job, untried)
+        winner = min(tried or others, key=lambda each: each.step_time_s).layout
+        return winner, Contest(self.estimator, self.job.workload, tried + others).chance_near_best(winner)
+
+
+def guided(guide: RecordedGuide) -> Iterator[Layout]:
+    """The runs that it has made, and then more with its early stop switched off."""
+    yield from [run.proposal.layout for run in guide.runs]
+    guide.stop_below = 0
+    while layout := guide.propose():
+        yield layout
+        guide.run(layout)
 
 
 def random_search(sweep: Sweep, seed: int) -> Iterator[Layout]:
@@ -79,15 +94,40 @@ def tpe(sweep: Sweep, seed: int) -> Iterator[Layout]:
         )
 
 
-def runs_needed(table: Table) -> dict[str, float]:
-    """Means over the sweeps, and over the seeds for the searches that are random."""
-    needed = defaultdict(list)
-    for rows in table.sweeps():
-        sweep = {table.runs[row].layout: table.runs[row] for row in rows}
-        times_s = {layout: run.row.real("step_time_s") for layout, run in sweep.items()}
-        good = {layout for layout, time_s in times_s.items() if time_s <= 1.01 * min(times_s.values())}
-        for search, seeds in ((guided, [0]), (random_search, SEEDS), (tpe, SEEDS)):
-            for seed in seeds:
-                count = next(n for n, layout in enumerate(search(sweep, seed), 1) if layout in good)
-                needed[search.__name__].append(count)
-    return {name: float(np.mean(counts)) for name, counts in needed.items()}
+def _sweeps(table: Table) -> list[Sweep]:
+    return [{table.runs[row].layout: table.runs[row] for row in rows} for rows in table.sweeps()]
+
+
+def _regret(sweep: Sweep, layout: Layout) -> float:
+    return (
+        sweep[layout].row.real("step_time_s") / min(run.row.real("step_time_s") for run in sweep.values()) - 1
+    )
+
+
+def _runs_needed(sweep: Sweep, order: Iterable[Layout]) -> int:
+    return next(count for count, layout in enumerate(order, 1) if _regret(sweep, layout) <= 0.01)
+
+
+def unguided(table: Table) -> dict[str, float]:
+    """Means over the sweeps and the seeds."""
+    return {
+        name: np.mean(
+            [_runs_needed(sweep, search(sweep, seed)) for sweep in _sweeps(table) for seed in SEEDS]
+        )
+        for name, search in (("random", random_search), ("TPE", tpe))
+    }
+
+
+def searched(table: Table, preset: str, start: Hardware, with_answers: bool) -> dict[str, list[float]]:
+    """Figures of each sweep. The answers are that of `plan`, and that of `--validate 4` with its stop."""
+    found = defaultdict(list)
+    for sweep in _sweeps(table):
+        guide = RecordedGuide(sweep, preset, start)
+        found["fixed order"].append(_runs_needed(sweep, guide.best_layouts(len(sweep))))
+        for command, validate in (("plan", 0), ("run", VALIDATE)) if with_answers else ():
+            while len(guide.runs) < validate and (layout := guide.propose()):
+                guide.run(layout)
+            winner, chance = guide.answer()
+            found[command].append((chance, _regret(sweep, winner), len(guide.runs)))
+        found["raysearch"].append(_runs_needed(sweep, guided(guide)))
+    return found

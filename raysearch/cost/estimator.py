@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from predictors.calibration import StepTimeRegressor
+from predictors.likelihood import central_quantile
 from predictors.memory import MemoryRegressor
 from raysearch.cost.corrections import Corrections
 from raysearch.cost.costs import Costs
@@ -15,7 +16,16 @@ from raysearch.cost.critical_path import CriticalPath, Pipeline, sharpness
 from raysearch.cost.evidence import RunGroup, group_runs, memory_rows, teaches
 from raysearch.cost.memory import host_bytes, memory_parts
 from raysearch.cost.own_runs import OwnRuns, WholeRun, job_key, typical
-from raysearch.cost.terms import HOST, STEP_HOST, TERMS, prior_covariance, with_timed_layers
+from raysearch.cost.terms import (
+    HOST,
+    STEP_HOST,
+    TERMS,
+    faults,
+    prior_covariance,
+    scatter,
+    with_timed_layers,
+    with_users_loop,
+)
 from raysearch.cost.timing import Timing
 from raysearch.cost.unmodelled import MeasuredFlags, reach
 from raysearch.cost.verdict import Peaks, verdict, with_measured_memory, with_measured_time
@@ -85,8 +95,9 @@ class Estimator:
             y = np.concatenate([group.step_time_s for group, _ in timed])
             X, y = X[np.isfinite(y)], y[np.isfinite(y)]
             if is_first:
-                ratios = y / self.step_time.predict(X)
-                self.step_time = self._step_time_prior(typical(ratios), np.median(np.abs(np.log(ratios))))
+                miss = np.median(np.abs(np.log(y / self.step_time.predict(X))))
+                has_loop = any(probe.program for group, _ in timed for probe, _ in group.runs)
+                self.step_time = self._step_time_prior(miss, has_loop)
             self.step_time.fit(X, y)
 
         by_job = defaultdict[Hashable, list[WholeRun]](list)
@@ -96,16 +107,20 @@ class Estimator:
         slowdown = typical(run.slowdown for runs in by_job.values() for run in runs if run.slowdown)
         self._own_runs = {key: OwnRuns(runs, slowdown) for key, runs in by_job.items()}
 
-    def _step_time_prior(self, slowdown: float = 1, miss: float = 0) -> StepTimeRegressor:
-        """A slowdown that the runs share may lie in all terms. Blaming one promises a false gain."""
+    def _step_time_prior(self, miss: float = 0, has_loop: bool = False) -> StepTimeRegressor:
+        """`miss` is the runs' median log error. `has_loop` says whether any is of the user's own script."""
         # Runs that miss a preset by much are of other software than that which checked it.
         spread = max(self.hardware.time_spread, min(miss / _MISS_WHEN_UNCHECKED, 1))
-        covariance = prior_covariance(self.probed, spread) + np.log(slowdown) ** 2
+        priors = [prior_covariance(self.probed, spread), *faults(self.probed).values()]
+        if self.corrections.has_timed_a_black_box:
+            priors, has_loop = [with_timed_layers(each) for each in priors], True
         return StepTimeRegressor(
-            with_timed_layers(covariance) if self.corrections.has_timed_a_black_box else covariance,
+            with_users_loop(priors[0]) if has_loop else priors[0],
             host_column=HOST,
             sharpness=sharpness(self.hardware),
             noise=max(self.hardware.run_noise, 0.02),
+            faults=priors[1:],
+            scatter=scatter(),
         ).fit(np.zeros((0, len(TERMS) + _COORDINATES)), [])
 
     def _beside_the_fit(self, group: RunGroup, costs: Costs) -> Iterator[WholeRun]:
@@ -275,6 +290,13 @@ class Estimator:
         """The factor that bounds a 90% interval for each layout's step time over the first layout's."""
         halves = self.step_time.predict_log_ratio_margin(self.features(self.path(costs), "simulated"))
         return np.exp(halves) * self.flags.still_open(costs.workload).widening(halves)
+
+    def log_covariance(self, costs: Costs) -> Floats:
+        """Of the logs of the layouts' step times, as the scale of Student's t: shape (layouts, layouts)."""
+        joint = self.step_time.predict_log_covariance(self.features(self.path(costs), "simulated"))
+        # A feature that is not modelled may bear on each layout in another way.
+        (doubt,) = np.log(self.flags.still_open(costs.workload).widening([0])) / central_quantile(0.9)
+        return np.asarray(joint + np.eye(len(joint)) * doubt**2 / 2)
 
     def estimate(self, workload: Workload, layout: Layout) -> Estimate:
         return self.estimates(self.costs(workload, Layouts.of([layout])))[0]

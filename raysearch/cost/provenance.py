@@ -26,7 +26,8 @@ def probed_terms(estimator: Estimator, job: Job) -> Mask:
     spans_nodes = job.devices > job.hardware.devices_per_node
     found = dict.fromkeys(_OF_OPERATORS, "operators" in estimator.probed)
     found["narrow matmul"] = "narrow products" in estimator.probed
-    links = {"node": in_node, "network": between, "latency": between if spans_nodes else in_node}
+    latency = between if spans_nodes else in_node
+    links = {"node": in_node, "rack": between, "network": between, "latency": latency}
     return np.array([found.get(name) or links.get(name.split()[-1], False) for name in TERMS])
 
 

@@ -274,9 +274,7 @@ class Timing:
             kind, payload, size, stride, world_size, window_s, hidable = table
             pairwise = kind == _COLLECTIVES.index("send_recv")
             *inner, ranks = members_by_tier(network, pairwise, size, stride, world_size)
-            latency, ramp, *transfers = self.collectives.contributions(
-                np.stack([kind, payload, ranks, *inner]).T
-            ).T
+            latency, ramp, *transfers = self.collectives.by_tier(np.stack([kind, payload, ranks, *inner]).T)
             total = latency + ramp + sum(transfers)
             hidden = np.minimum(total * hidable, window_s)
             exposed = np.array([latency + ramp, *transfers]) * (1 - hidden / total)
@@ -286,7 +284,7 @@ class Timing:
 
         widths = [table.shape[-1] for table, _, _ in entries]
         calls = _table(rows, widths)
-        made, parts = calls[2] > 1, np.zeros((5, sum(widths)))
+        made, parts = calls[2] > 1, np.zeros((6, sum(widths)))
         parts[:, made] = _once_for_repeats(predicted, calls.compress(made, 1))
         for (table, call, _), own in zip(entries, np.split(parts, np.cumsum(widths)[:-1], -1), strict=True):
             terms = (*range(len(TERMS))[link_terms(call.group.purpose)], CONTENTION, HOST)

@@ -232,6 +232,8 @@ class Result(Value):
     job: Job
     space: SpaceSummary
     candidates: tuple[Candidate, ...]
+    chance_near_best: float | None = None
+    """The probability that the winner's step time is within 2% of the best layout's."""
     basis: Basis
     black_box: str | None = None
     """Why the job was measured as a black box."""

@@ -121,6 +121,12 @@ def basis_sentence(basis: Basis, preset: str, crosses_nodes: bool = True) -> str
     return f"Predictions rest on {rests}, {runs}."
 
 
+def _chance(probability: float) -> str:
+    """In steps of 5%, as it is no surer than that."""
+    percent = 5 * round(20 * probability)
+    return {0: "under 5%", 100: "over 95%"}.get(percent, f"about {percent}%")
+
+
 def verdict(result: Result) -> str:
     best, others = result.candidates[0], result.candidates[1:]
     run = best.seen
@@ -139,7 +145,9 @@ def verdict(result: Result) -> str:
     if best.agreement and best.agreement.verdict == "agrees":
         text += f" In loss and gradient norm, {best.agreement.reason}."
     if ties := sum(other.ties_with_best for other in others):
-        text += f" It is a tie with {ties} other(s): the differences are inside the noise."
+        text += f" It is a tie with {ties} other(s): the differences are too small to tell."
+    if result.chance_near_best is not None and others:
+        text += f" The chance that it is within 2% of the best layout is {_chance(result.chance_near_best)}."
     rivals = (other for other in others if other.expected_step_time_s and not other.ties_with_best)
     is_beaten = any((rival.expected_step_time_s or 0) < best.expected_step_time_s for rival in rivals)
     if is_beaten and best.measured:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-import scipy
-
 from raysearch.cost.estimator import Estimator
 from raysearch.job import Layout
 from raysearch.job.layout import WORDS
-from raysearch.job.layouts import Layouts
 from raysearch.journal.records import Failure, Measurement, TrainingProbe
 from raysearch.search.agreement import diverging, without_diverging
+from raysearch.search.contest import Contest
 from raysearch.search.listed_stages import with_listed_stages
 from raysearch.search.ranking import last_resort, predicted_standings, recorded_layouts, standings_after
 from raysearch.search.shortlist import family, shortlist
@@ -23,7 +20,7 @@ _CONSIDERED = 64
 
 class Guide:
     stop_below = 0.1
-    """The search stops when no layout has this chance of beating the best run by more than the noise."""
+    """The search stops when no layout has this chance of beating the best run by more than 2%."""
 
     def __init__(
         self,
@@ -101,17 +98,16 @@ class Guide:
         open_layouts = [
             x for x in fitting if family(x) not in done and not _recomputes_needlessly(x, workable)
         ]
-        if not open_layouts:
+        finished = [each.layout for each in tried]
+        running = [x for x in pending if x not in finished and allowed_by_fix(self.job, x)]
+        standings = predicted_standings(self.estimator, self.job, [*open_layouts, *running])
+        if not (untried := [x.layout for x in standings[: len(open_layouts)] if x.step_time_s]):
             return None
-        estimator = self.estimator
-        costs = estimator.costs(self.job.workload, Layouts.of(open_layouts))
-        log_s = np.log([each.step_time_s for each in estimator.estimates(costs)])
-        sigma = estimator.step_time.predict_log_std(estimator.features(estimator.path(costs), "simulated"))
-        times_s = [each.step_time_s for each in tried if each.step_time_s]
-        bar = np.log(min(times_s, default=np.inf)) - self.job.hardware.run_noise
-        # Exploring does not pay in so few runs: a slow one already counts against all that are like it.
-        chance = scipy.special.ndtr((bar - log_s) / sigma).max()
-        return open_layouts[int(log_s.argmin())] if chance >= self.stop_below else None
+        contest = Contest(self.estimator, self.job.workload, [*tried, *standings])
+        # A run that is under way may yet fail, so it is no reason to stop.
+        if contest.chance_of_an_upset(untried, finished) < self.stop_below:
+            return None
+        return contest.most_promising(untried, [*finished, *running])
 
 
 def fit_predictors(

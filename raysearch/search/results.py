@@ -19,6 +19,7 @@ from raysearch.journal.store import log_path
 from raysearch.search.agreement import agreements
 from raysearch.search.capacity import fitting, nothing_fits
 from raysearch.search.confirm import Confirmed
+from raysearch.search.contest import TIE_SIGMAS, Contest, within_noise
 from raysearch.search.gain import LARGE_GAIN, Gains
 from raysearch.search.measured_layers import notes_on_layers
 from raysearch.search.ranking import Ranking, Standing
@@ -28,8 +29,6 @@ from raysearch.space.learned import as_learned
 from raysearch.space.legal import Space
 from raysearch.workload.description import model_flops
 
-# Two step times differ if they are this many standard errors apart: a two-sided 90% test.
-_TIE_SIGMAS = 1.645
 _MOST_TRIED_FOR_A_GAIN, _MOST_NOTES = 20, 5
 _WORTH_SAYING = 1.01
 # A recorded run gets a note if it ran out of memory although it was expected to need less than this many
@@ -83,17 +82,10 @@ def _recorded(standing: Standing) -> Measured | None:
 
 
 def _candidates(
-    estimator: Estimator, job: Job, standings: Sequence[Standing], work_dir: Path | None
+    estimator: Estimator, job: Job, contest: Contest, standings: Sequence[Standing], work_dir: Path | None
 ) -> list[Candidate]:
     workload, best = job.workload, standings[0]
     ideal_s = model_flops(workload) / (job.devices * estimator.timing.peak_flops(workload.precision))
-
-    def ties(standing: Standing) -> bool:
-        if standing is best or not (standing.step_time_s and best.step_time_s):
-            return False
-        gap = abs(math.log(standing.step_time_s / best.step_time_s))
-        return gap < _TIE_SIGMAS * math.hypot(standing.noise, best.noise)
-
     return [
         Candidate(
             layout=standing.layout,
@@ -104,7 +96,7 @@ def _candidates(
             expected_step_time_s=standing.step_time_s,
             tokens_per_s=standing.step_time_s and tokens_per_step(workload) / standing.step_time_s,
             mfu=None if workload.stack.black_box else standing.step_time_s and ideal_s / standing.step_time_s,
-            ties_with_best=ties(standing),
+            ties_with_best=standing is not best and contest.ties(standing, best),
         )
         for standing in standings
     ]
@@ -118,7 +110,7 @@ def _margin(estimator: Estimator, job: Job, *pair: Standing) -> float:
 
     def doubt(standing: Standing) -> float:
         if standing.was_timed:
-            return _TIE_SIGMAS * standing.noise
+            return TIE_SIGMAS * standing.noise
         now = estimator.estimate(job.workload, standing.layout)
         return math.log(now.step_time_high_s / now.step_time_s)
 
@@ -147,6 +139,7 @@ def _winner(gains: Gains, own: Standing | None, listed: Sequence[Standing]) -> S
 
 def _baseline(
     gains: Gains,
+    contest: Contest,
     shown: Sequence[Standing],
     own: Standing,
     crashed_rivals: int,
@@ -154,7 +147,7 @@ def _baseline(
 ) -> Baseline:
     estimator, job, best = gains.estimator, gains.job, shown[0]
     same = own.layout == best.layout
-    candidate = _candidates(estimator, job, [best, best if same else own], work_dir)[1]
+    candidate = _candidates(estimator, job, contest, [best, best if same else own], work_dir)[1]
     if not (own.step_time_s and best.step_time_s):
         return Baseline(candidate=candidate, crashed_rivals=crashed_rivals)
 
@@ -168,7 +161,7 @@ def _baseline(
         speedup=speedup,
         speedup_low=speedup / margin,
         speedup_high=predicted * margin,
-        is_best=(speedup <= 1 or candidate.ties_with_best) and not crashed_rivals and not unclaimed,
+        is_best=(speedup <= 1 or within_noise(own, best)) and not crashed_rivals and not unclaimed,
         crashed_rivals=crashed_rivals,
         unclaimed_speedup=unclaimed,
         both_timed=best.was_timed and own.was_timed,
@@ -239,6 +232,7 @@ def as_result(
     listed = [*first, *(each for each in ran + unrun if each is not first[0])]
     listed = listed[: max(top - len(failed), len(ran), 1)]
     shown = listed[:1] + sorted(listed[1:], key=lambda each: each.step_time_s or 0) + failed
+    contest = Contest(estimator, job.workload, usable)
     crashed = sum(each is not own and bool(each.run and not each.run.settled) for each in failed)
     tried = {each.layout for each in (*ranking.standings, own) if each and each.run}
     agreed, (count, is_estimate) = (
@@ -255,11 +249,12 @@ def as_result(
         ),
         candidates=tuple(
             each.replace(traced=traced.get(each.layout), agreement=agreed.get(each.layout))
-            for each in _candidates(estimator, job, shown, work_dir)
+            for each in _candidates(estimator, job, contest, shown, work_dir)
         ),
+        chance_near_best=contest.chance_near_best(first[0].layout) if first else None,
         basis=basis(estimator),
         black_box=stack.black_box and stack.black_box.reason,
-        baseline=own and _baseline(gains, shown, own, crashed, work_dir),
+        baseline=own and _baseline(gains, contest, shown, own, crashed, work_dir),
         notes=notes_on_layers(estimator, job, own_layout)
         + tuple(assumptions(estimator, job))
         + confirmed.notes
