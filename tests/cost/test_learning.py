@@ -5,7 +5,7 @@ import pytest
 
 from raysearch.cost.estimator import Estimator
 from raysearch.cost.terms import TERMS
-from raysearch.job import Layout
+from raysearch.job import FrameworkOptions, Layout
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
 from raysearch.journal.records import Measurement, RecordedRun, TrainingProbe
@@ -69,8 +69,9 @@ def test_another_devices_preset_is_mended_though_it_expects_the_host_to_set_the_
 
 def test_a_superpod_that_is_not_there_is_not_blamed_on_the_network_beyond_it():
     preset, machine = PRESETS["ascend-910c"], PRESETS["ascend-910c-roce"]
-    seen = [Layout(tp=2, dp=128), Layout(tp=32, dp=8), Layout(dp=256), Layout(tp=2, pp=8, dp=16)]
-    learned = Estimator(preset, "bf16", runs_on(machine, seen)).step_time.multipliers_
+    work = workload(LLAMA_8B, 4096, 64, "bf16", stack=FrameworkOptions(fused_kernels=True))
+    seen = [Layout(tp=tp, dp=dp) for tp, dp in ((4, 4), (4, 64), (8, 32), (16, 16))]
+    learned = Estimator(preset, "bf16", runs_on(machine, seen, work)).step_time.multipliers_
     rack, network, matmul = (learned[TERMS.index(name)] for name in ("dp rack", "dp network", "matmul"))
     assert rack > 4 and max(network, matmul) < 1.3
 
