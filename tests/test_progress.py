@@ -1,6 +1,7 @@
 """The progress figure, on a clock that the tests move."""
 
 import io
+import sys
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -115,7 +116,9 @@ def test_a_log_names_the_running_layouts_and_repeats_itself_once_a_minute():
 
 
 def test_a_terminal_gets_a_bar_and_a_line_for_each_layout():
+    streams = sys.stdout, sys.stderr
     with started(terminal=True) as (run, progress):
+        assert (sys.stdout, sys.stderr) == streams
         progress.begin("searching", PLAN)
         with progress.phase("searching", 4):
             progress.running(["[a] tp=2", "pp=2"])

@@ -144,12 +144,22 @@ class Progress:
             self._timeline.expect(left_s)
 
     def _bar(self, stack: ExitStack) -> Watcher:
-        live = stack.enter_context(Live(console=self._console, transient=True, auto_refresh=False))
+        # Ray keeps the streams that it finds when it starts, and would use Rich's stand-ins at exit.
+        live = Live(
+            console=self._console,
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        stack.enter_context(live)
 
         def draw(reading: Reading) -> None:
             row = Table.grid(padding=(0, 1))
             last_done = self._phases[-1].last_done if self._phases and not reading.layouts else ""
-            words = ": ".join(filter(None, (f"{_figures(reading)}, {reading.doing}", printable(last_done))))
+            words = f"{_figures(reading)}, {reading.doing}" + (
+                f" (last: {printable(last_done)})" if last_done else ""
+            )
             room = max(self._console.width - _BAR_WIDTH - 1, 1)
             row.add_column(width=_BAR_WIDTH)
             row.add_column(max_width=room, no_wrap=True)
