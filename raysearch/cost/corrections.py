@@ -17,7 +17,7 @@ from raysearch.job.layer_kinds import repeated, shortest_pattern
 from raysearch.job.layouts import Floats, Layouts
 from raysearch.journal.records import Measurement, TrainingProbe, TrainingReport
 from raysearch.workload.corrected import Anchors, Corrected, Excess
-from raysearch.workload.description import Description, Layer, describe
+from raysearch.workload.description import Description, Layer, Sublayer, describe
 
 # The fit of whole runs takes up what lies within these.
 _USUAL_ERROR = Excess(0.02, 0.02, 0.02, 0.02, 0.1, 0.25, 0.5, 0.5, 0.25, 0.25, 0.25)
@@ -93,7 +93,8 @@ class Corrections:
         return [n for n in own if self._runs[n].probe.program == self._runs[own[-1]].probe.program]
 
     def _corrected(self, workload: Workload) -> Corrected:
-        plain, kinds, before, anchors, sublayers = describe(workload), [], [], [], []
+        plain, sublayers = describe(workload), list[Sublayer]()
+        kinds, before, anchors = [], [], []
         for place, layer in enumerate(plain.kinds):
             for kind, counts in self._told_apart(plain, place):
                 first = len(sublayers)
