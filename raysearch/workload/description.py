@@ -181,7 +181,9 @@ class Description:
 
     def of(self, submodel: SubModel, role: str) -> list[int]:
         """Places in `kinds`."""
-        return [n for n, kind in enumerate(self.kinds) if kind.submodel is submodel and kind.role == role]
+        return [
+            n for n, kind in enumerate(self.kinds) if (kind.submodel.name, kind.role) == (submodel.name, role)
+        ]
 
     @cached_property
     def dimensions(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from raysearch.cost.terms import TERMS
 from raysearch.job import FrameworkOptions, Layout
 from raysearch.job.layouts import Layouts
 from raysearch.job.presets import PRESETS
+from raysearch.job.submodels import submodels
 from raysearch.journal.records import Measurement, RecordedRun, TrainingProbe
 from tests.models import FUSED, LLAMA_8B, SETUP, workload
 
@@ -93,3 +94,15 @@ def test_a_scripts_own_loop_slows_its_proxy_runs_and_not_the_whole_job():
         times_s(Estimator(A100, "bf16", each), [layout])[0] for each in ((), *runs.values())
     )
     assert script_s < 1.1 * true_s < built_in_s
+
+
+def test_runs_of_more_jobs_than_are_cached_can_be_fitted():
+    batches = range(1, submodels.cache_info().maxsize + 2)
+    probes = (
+        TrainingProbe(workload=WORK.replace(global_batch_size=each), layout=Layout(), devices_per_node=8)
+        for each in batches
+    )
+    runs = [
+        Measurement(setup=SETUP, probe=each, outcome=RecordedRun(peak_allocated_gib=160)) for each in probes
+    ]
+    assert Estimator(A100, "bf16", runs).memory.n_samples_ == len(batches)
