@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from pydantic.json_schema import SkipJsonSchema
 
 from raysearch.errors import InputError
+from raysearch.frameworks.black_box import why_measured_alone
 from raysearch.inputs.features import read_words
 from raysearch.inputs.images import ImageSettings, with_images
 from raysearch.inputs.log_files import is_log
@@ -246,10 +247,10 @@ def for_training(request: Request, notes: tuple[str, ...]) -> tuple[Request, tup
         raise InputError(ONLY_PLAN_COMPARES)
     if not is_logged(request.launch):
         return request, notes
-    if request.black_box:
+    if reason := why_measured_alone(request.launch, request.black_box):
         raise InputError(
-            "--black-box measures your own code, which a log does not name. "
-            "Give its launch script or training command, and the log as --measured"
+            f"the job is a black box, as {reason}. That is measured in your own code, which a log does not "
+            "name. Give its launch script or training command, and the log as --measured"
         )
     note = (
         "a log does not say how to start your code, so the built-in trainer is measured on its model. "

@@ -1,5 +1,8 @@
 """What is said of a black box, and planned for it, before anything has run."""
 
+import gzip
+import re
+
 import pytest
 
 from raysearch import api
@@ -12,7 +15,7 @@ from raysearch.space.legal import Space
 from raysearch.worker.identity import identity
 from raysearch.workload.features import SAVERS_IN_LAYERS
 from tests import ascend_jobs, mindspeed
-from tests.black_box.lab import SPEC, job_in, script_in
+from tests.black_box.lab import FIXTURES, SPEC, job_in, script_in
 
 
 @pytest.mark.parametrize(
@@ -62,6 +65,14 @@ def test_a_job_file_and_the_api_ask_for_it_too(tmp_path):
         api.plan(tmp_path / "job.yaml", hardware="a100")
     with pytest.raises(InputError, match=r"lab\.sh --black-box --work-dir"):
         api.plan(tmp_path / "lab.sh", hardware="a100", black_box=True)
+
+
+def test_its_log_is_never_answered_with_the_stand_in(cli, tmp_path):
+    text = gzip.decompress((FIXTURES / "logs" / "mindspeed-dense.log.gz").read_bytes()).decode()
+    (log := tmp_path / "train.log").write_text(re.sub(r"( spec \.+ ).*", r"\1['lab', 'layer_spec']", text))
+    for command in (("run", "--dry-run"), ("plan",), ("predict",)):
+        _, *printed = cli(command[0], log, *command[1:], "--hardware", "ascend-910b")
+        assert "is a black box, as it has a spec of its own (--spec lab layer_spec)" in str(printed), command
 
 
 def test_layers_that_a_file_lists_are_never_cut_short(cli, tmp_path):
