@@ -81,7 +81,10 @@ class Residuals:
 
     def likeness(self, coordinates: Floats, others: Floats) -> Floats:
         """The correlation of the smooth part between two sets of rows."""
-        return _matern(scipy.spatial.distance.cdist(coordinates / self.lengths, others / self.lengths))
+        # Importing scipy.spatial would take a fifth of a whole `plan`.
+        a, b = coordinates / self.lengths, others / self.lengths
+        squares = (a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T
+        return _matern(np.sqrt(np.maximum(squares, 0)))
 
     def smooth_explained(self, coordinates: Floats) -> Floats:
         """E of shape (rows seen, n), such that the rows take E.T @ E from the smooth part's `likeness`."""
