@@ -4,12 +4,14 @@ import json
 import re
 import shlex
 import shutil
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 
 from raysearch.checks.user_cases import read_cases
 from raysearch.cli import app
+from raysearch.space.dimensions import DIMENSIONS, KEPT_FEATURES
 from tests import declared
 
 ROOT = Path(__file__).parents[1]
@@ -87,3 +89,13 @@ def test_every_command_is_in_the_manual():
 def test_the_tables_of_dimensions_and_features_are_the_declarations():
     for path, text in declared.pages().items():
         assert path.read_text() == text, "run `make docs`"
+
+
+def test_the_table_of_features_has_each_once_and_says_truly_whether_it_is_searched():
+    lines = (ROOT / "docs/features.md").read_text().partition("| Feature | Names |")[2].splitlines()[2:]
+    rows = [line.split("|") for line in lines]
+    patterns = {name: row[4].strip() != "No" for row in rows for name in re.findall("`(.*?)`", row[2])}
+    is_searched = dict.fromkeys(DIMENSIONS, True) | {each.name: False for each in KEPT_FEATURES}
+    said = {name: [patterns[each] for each in patterns if fnmatch(name, each)] for name in is_searched}
+    assert said == {name: [searched] for name, searched in is_searched.items()}
+    assert all(any(fnmatch(name, each) for name in is_searched) for each in patterns)

@@ -81,7 +81,7 @@ def task_bar() -> Iterator[TaskBar]:
     """After a failure, the rest of the bar shows as failed. Ray ends the actor if the driver is killed."""
     # With no resources and on the driver's node, it neither brings up a node nor keeps one.
     beside_the_driver = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    gate = ray.remote(Gate).options(num_cpus=0, scheduling_strategy=beside_the_driver).remote()
+    gate: Any = ray.remote(Gate).options(num_cpus=0, scheduling_strategy=beside_the_driver).remote()
     try:
         bar = TaskBar(gate)
         yield bar

@@ -45,7 +45,7 @@ class LogAxis:
     def ticks(self) -> list[tuple[float, str]]:
         """The finest round values of which there are at most seven."""
         decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        even = (np.arange(1, 10, step) for step in (0.1, 0.2, 0.5, 1))
+        even = (tuple(np.arange(1, 10, step).tolist()) for step in (0.1, 0.2, 0.5, 1))
         for steps in (*even, (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
             values = [v for n in decades for step in steps if self.low <= (v := step * 10.0**n) <= self.high]
             if len(values) <= 7:
