@@ -81,7 +81,8 @@ class StepTimeRegressor(PhysicalRegressor):
 
     def _scattered(self, X: ArrayLike) -> Floats:
         """What each term's scatter does to each row, shape (n, terms)."""
-        return self._shares(self._parts(self._checked(X)), self._logs)[1] * np.asarray(self.scatter)
+        shares = self._shares(self._parts(self._checked(X)), self._logs)[1]
+        return np.asarray(shares * np.asarray(self.scatter))
 
     def predict_log_std(self, X: ArrayLike) -> Floats:
         """The standard deviation of the log of a new measurement, shape (n,)."""

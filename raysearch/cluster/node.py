@@ -23,7 +23,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 import ray
 
 from raysearch.cluster.command import NODES_PYTHON, Command, Host
-from raysearch.cluster.reaper import SCRATCH_VARIABLE, Reaper
+from raysearch.cluster.reaper import SCRATCH_VARIABLE, Reaper, end_with_the_raylet
 from raysearch.cluster.variables import VISIBLE_DEVICES, device_variables, free_hccl_base
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Node:
         """It takes no argument, since Ray loads its serializers in order to read the first one."""
         for name in _UNUSED_BY_THE_ACTOR:
             sys.modules.setdefault(name, cast(Any, None))
+        end_with_the_raylet()
         self._label = (ray.get_runtime_context().get_actor_name() or "").partition(" (")[0]
         self._kind: DeviceKind = "cpu"
         self._ids: list[str] = []

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -51,6 +52,18 @@ class Reaper:
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         os.close(self._pipe)
+
+
+def end_with_the_raylet() -> None:
+    """For an actor. Ray may leave one running when its raylet is killed, and with it the ranks."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _ours(groups: Iterable[int], scratch: str) -> list[psutil.Process]:

@@ -13,6 +13,7 @@ from raysearch.cluster.gang import Gang
 from raysearch.cluster.placement import request
 from raysearch.cluster.pool import Pool
 from raysearch.cluster.racks import in_rack_order
+from raysearch.cluster.reaper import end_with_the_raylet
 from raysearch.journal.records import Measurement, Proposal, Setup, TrainingProbe, TrainingReport
 from raysearch.profiling.probes import SECONDS_PER_RUN, start_time_s
 from raysearch.profiling.trainer import Files, Purpose, Trainer
@@ -106,6 +107,7 @@ class ValidationTrial(tune.Trainable):
         return _Devices(config["assignment"])
 
     def setup(self, config: dict[str, Any], ranks_setup: Setup, trainer: Trainer) -> None:  # type: ignore[override]
+        end_with_the_raylet()
         self._setup, self._trainer, pool = ranks_setup, trainer, config["assignment"].pool
         self._results = self._run(config["assignment"])
         group = ray.util.get_current_placement_group()

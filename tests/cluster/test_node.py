@@ -50,3 +50,16 @@ def test_a_task_does_not_queue_behind_the_wait_for_events(actor, monkeypatch):
         assert actor.poll(600) == []
     actor.send("the line that the rank waits for")
     assert actor.poll(60) == [(0, 0)]
+
+
+def test_an_actor_ends_when_its_parent_is_killed():
+    actor = (
+        "from raysearch.cluster.reaper import *; end_with_the_raylet(); print(flush=True); time.sleep(600)"
+    )
+    raylet = subprocess.Popen(
+        ["sh", "-c", '"$@"; :', "-", sys.executable, "-c", actor], stdout=subprocess.PIPE
+    )
+    raylet.stdout.readline()
+    raylet.kill()
+    # The pipe closes only once the actor has ended too.
+    assert raylet.communicate(timeout=60)[0] == b""
