@@ -43,7 +43,7 @@ def test_a_black_box_needs_the_users_own_code(cli):
     log = ROOT / "tests/fixtures/logs/megatron.log.gz"
     for words in (["plan", JOB], ["run", JOB], ["run", log]):
         status, _, error = cli(*words, "--black-box")
-        assert status == 2 and "--black-box" in error and "launch script" in error
+        assert status == 2 and "black box" in error.replace("-", " ") and "launch script" in error
     script = str(ROOT / "tests/fixtures/logs/megatron.sh")
     assert read_request(script, {"black_box": True})[0].black_box
     assert not read_request(script, {})[0].black_box

@@ -232,7 +232,7 @@ def as_result(
     listed = [*first, *(each for each in ran + unrun if each is not first[0])]
     listed = listed[: max(top - len(failed), len(ran), 1)]
     shown = listed[:1] + sorted(listed[1:], key=lambda each: each.step_time_s or 0) + failed
-    contest = Contest(estimator, job.workload, usable)
+    contest = Contest(estimator, job.workload, [*first, *(x for x in usable if x is not first[0])])
     crashed = sum(each is not own and bool(each.run and not each.run.settled) for each in failed)
     tried = {each.layout for each in (*ranking.standings, own) if each and each.run}
     agreed, (count, is_estimate) = (
