@@ -1,6 +1,6 @@
 """Validation on four logical nodes, against the same trials one after another.
 
-    python experiments/parallel_trials.py [--trials 8] [--seconds 30]
+    python experiments/parallel_trials.py [--trials 4] [--seconds 60]
 
 Each rank waits in place of training, so this measures only Tune, the actors and the choosing of layouts.
 There is no play-off, so that both sides make the same number of runs.
@@ -74,8 +74,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--trials", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--trials", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=60)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home, environment(loopback_variables(Path(home))):
         cluster, small = Cluster(), {"include_dashboard": False, "object_store_memory": 10**8}
