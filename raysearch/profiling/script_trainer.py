@@ -79,7 +79,7 @@ class ScriptTrainer(Trainer):
             "exit_interval": exit_interval(Arguments(args), steps),
             "profile_ranks": ranks,
             "profile_steps": (first, last),
-            "watch": to_watch(probe, is_trial=purpose == "trial"),
+            "watch": to_watch(probe, is_trial=purpose in ("trial", "heat")),
         }
         command, stall_s = self._command(args, probe, settings), gang.pool.stall_timeout_s + 5 * step_s
         so_far, may_stop = StepsSoFar(probe), purpose == "trial" and not ranks
