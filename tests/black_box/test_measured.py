@@ -32,7 +32,7 @@ def lab(tmp_path_factory):
     return (
         job,
         [measured(request, job, x) for x in probes],
-        [measured(request, job, x, "trial") for x in whole],
+        [measured(request, job, x, purpose) for x, purpose in zip(whole, ("trial", "heat"), strict=True)],
     )
 
 
@@ -44,7 +44,9 @@ def test_the_hook_reports_each_layers_parameters_memory_time_and_collectives(lab
     assert len({layer.kind for layer in layers}) == 2 and layers[0].kind == layers[1].kind
     assert whole.outcome.head.parameters == (512 + 64 + 2) * HIDDEN
     assert all(layer.peak_bytes > layer.saved_bytes > 10 * 4 * 64 * HIDDEN * 4 for layer in layers)
-    assert layers[0].forward_s is None, "nothing may slow a trial's steps"
+    assert layers[0].forward_s is recomputed.outcome.layers[0].forward_s is None, (
+        "nothing may slow a trial's steps"
+    )
 
     split = next(m for m in proxies if m.probe.layout.tp == 2)
     activations_bytes = split.probe.layout.micro_batch_size * 64 * HIDDEN * 4
