@@ -95,7 +95,7 @@ def test_a_run_profiles_validates_and_is_not_repeated(user):
     result, err = user.run(JOB, "--validate", 2, "--json")
     work_dir, journal = Path(result["work_dir"]), user.journal()
     assert result == json.loads((work_dir / "result.json").read_text()) and "\x1b" not in err
-    assert "checking devices" in err and result["validation_skipped"] is None
+    assert (work_dir / "quick-check.json").exists() and result["validation_skipped"] is None
     assert {m.probe.kind for m in journal} == {"operator", "collective", "training"}
     assert len({(m.probe, m.traced_in, m.heat) for m in journal}) == len(journal)
     assert {m.probe.op for m in journal if m.traced_in == "built-in"} >= {"linear", "attention"}
@@ -116,8 +116,9 @@ def test_a_run_profiles_validates_and_is_not_repeated(user):
 
 @pytest.mark.slow
 def test_with_no_validation_nothing_is_run_whole_and_plan_can_use_the_probes(user, cli):
-    result, err = user.run(JOB, "--validate", 0, "--top", 3, "--no-check", "--json")
-    assert "checking devices" not in err
+    (checked := user.folder / "raysearch-out" / "tiny" / "quick-check.json").unlink(missing_ok=True)
+    result, _ = user.run(JOB, "--validate", 0, "--top", 3, "--no-check", "--json")
+    assert checked.with_name("result.json").exists() and not checked.exists()
     assert [candidate["measured"] for candidate in result["candidates"]] == [None] * 3
     _, planned, _ = cli("plan", JOB, "--hardware", "cpu", "--measured", result["work_dir"], "--json")
     assert planned["basis"] == result["basis"]
