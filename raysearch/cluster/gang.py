@@ -104,15 +104,12 @@ class Gang:
         """The warm ranks' last profile. Nothing, if they have failed since."""
         return ranks.files() if (ranks := self._ranks) else {}
 
-    def execute(self, command: Command, stall_s: float) -> Ended:
+    def follow(self, command: Command, stall_s: float) -> Generator[tuple[int, str] | Ended, None, None]:
         """Run a command once on each device, in place of the warm ranks. The first failure ends them all.
 
         Some rank must write a line to its pipe within START_TIMEOUT_S, and after that every `stall_s`.
+        It yields each rank's lines as they come, and last how they ended. Closing it early ends the ranks.
         """
-        return next(event for event in self.follow(command, stall_s) if isinstance(event, Ended))
-
-    def follow(self, command: Command, stall_s: float) -> Generator[tuple[int, str] | Ended, None, None]:
-        """`execute`, with each rank's lines as they come. Closing it early ends the ranks."""
         self._stop()
         size = self._world_size
         lines = [list[str]() for _ in range(size)]

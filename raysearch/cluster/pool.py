@@ -84,9 +84,9 @@ class Pool:
         nodes = min(idle, self.up(), self.max_nodes or idle)
         return replace(self, copies=max(min(nodes // (self.job_nodes or self.nodes), most), 1))
 
-    def held_by_a_trial(self) -> "Pool":
-        """All of a node's devices where there are several, or two could land on one and slow each other."""
-        return replace(self, per_node=self.node_size) if self.copies > 1 and self.node_size else self
+    def held_by_one_of(self, gangs: int) -> "Pool":
+        """All of a node's devices where there are several, or two could land on one and share its links."""
+        return replace(self, per_node=self.node_size) if gangs > 1 and self.node_size else self
 
     def resized(self) -> "Pool":
         """As much of the job as the cluster can hold now that nodes have come or gone. That may be none."""

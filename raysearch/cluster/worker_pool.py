@@ -142,9 +142,7 @@ class WorkerPool:
         future.add_done_callback(lambda _: self._changed.set())
 
     def _one_node(self) -> Pool:
-        # All of a node's devices where there are several gangs, or two could land on one and share its links.
-        whole = self.pool.node_size if self.most_nodes > 1 else 0
-        return replace(self.pool, nodes=1, per_node=whole or self.pool.per_node)
+        return replace(self.pool.held_by_one_of(self.most_nodes), nodes=1)
 
     def _run_worker(self, worker: _Worker) -> None:
         held = self._one_node()

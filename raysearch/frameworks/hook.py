@@ -17,6 +17,7 @@ START = f"{_ON_THE_PATH}; from {PACKAGE}.hook.main import main; main()"
 START_TO_VALIDATE = f"{_ON_THE_PATH}; from {PACKAGE}.hook.acceptance import main; main()"
 # The first step makes the optimizer's state, and some versions log the first two as one.
 WARM_UP_STEPS = 2
+LEAST_TIMED_STEPS = 4
 _BESIDE = ("devices/cuda_on_cpu.py", "devices/observers.py", "megatron_versions.py")
 # A graph may not be captured over hooks, and gathered weights would pass for a layer's activations.
 _NOT_WATCHED = {"cuda_graph", "fsdp"}

@@ -11,6 +11,7 @@ from raysearch.cluster.command import Command, Ended
 from raysearch.cluster.gang import Gang
 from raysearch.errors import InputError
 from raysearch.frameworks.hook import (
+    LEAST_TIMED_STEPS,
     START,
     WARM_UP_STEPS,
     StepsSoFar,
@@ -31,7 +32,7 @@ from raysearch.journal.messages import Ready
 from raysearch.journal.records import Failure, TrainingProbe, TrainingReport
 from raysearch.profiling.trainer import Purpose, Seen, Trainer, on_a_node, warm_ranks
 
-_LEAST_TIMED_STEPS, _MOST_TIMED_STEPS = 4, 30
+_MOST_TIMED_STEPS = 30
 # A run with less than this left is let finish.
 _WORTH_STOPPING_S = 5
 
@@ -100,7 +101,7 @@ class ScriptTrainer(Trainer):
         return Seen(self._without_secrets(ended, outcome.replace(log=f"$ {self._shown(args)}\n{log}")), {})
 
     def _steps(self, seconds: float, step_s: float) -> int:
-        return WARM_UP_STEPS + min(max(int(seconds / step_s), _LEAST_TIMED_STEPS), _MOST_TIMED_STEPS)
+        return WARM_UP_STEPS + min(max(int(seconds / step_s), LEAST_TIMED_STEPS), _MOST_TIMED_STEPS)
 
     def _args(self, probe: TrainingProbe, steps: int) -> tuple[str, ...]:
         args = args_for(self.launch, self.job.framework, probe.workload, probe.layout)

@@ -15,7 +15,8 @@ from raysearch.profiling.recorder import Recorder
 from raysearch.progress import Advance
 from raysearch.search.acceptance import Acceptance
 from raysearch.search.guide import Guide
-from raysearch.search.scheduler import RivalScheduler, likely_play_off_s
+from raysearch.search.play_off import likely_play_off_s
+from raysearch.search.scheduler import RivalScheduler
 from raysearch.search.trial import METRIC, Assignment, Entry, Returned
 
 # Starting ranks, and the warm-up and least timed steps with room for the first being slow.

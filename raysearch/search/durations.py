@@ -11,7 +11,7 @@ from raysearch.journal.records import Probe, TrainingProbe
 from raysearch.profiling.probes import SECONDS_PER_RUN, rough_time_s
 from raysearch.profiling.proxy_runs import largest_faithful_run
 from raysearch.search.guide import Guide
-from raysearch.search.scheduler import likely_play_off_s
+from raysearch.search.play_off import likely_play_off_s
 
 JOINING, STARTING, CHOOSING, CHECKING = "starting", "starting ranks", "choosing probes", "checking devices"
 OWN_LAYOUT, PROFILING, FITTING = "running your layout", "profiling", "fitting the predictors"

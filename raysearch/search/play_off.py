@@ -14,6 +14,8 @@ import scipy
 from raysearch.job.layouts import Floats
 from raysearch.journal.records import Measurement, Probe, TrainingReport
 
+PLAY_OFF_S = 45
+"""It lasts about this long, or else one heat of two rivals."""
 # The standard error of a median, over that of a mean.
 _MEDIAN_ERROR = 1.253
 # The noise that was expected counts as this many runs, beside the scatter that the heats show.
@@ -27,6 +29,11 @@ class Timed(NamedTuple):
     step_time_s: float
     noise: float
     """Relative standard error, without what all the layouts share."""
+
+
+def likely_play_off_s(run_s: float, copies: int) -> float:
+    """Before it is known whether there is one: half of the longest."""
+    return max(PLAY_OFF_S / copies, 2 * run_s) / 2
 
 
 def heat_runs(evidence: Iterable[Measurement]) -> Mapping[Probe, Sequence[Measurement]]:

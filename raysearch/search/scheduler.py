@@ -10,7 +10,7 @@ from ray.tune.schedulers import FIFOScheduler
 
 from raysearch.journal.records import Failure, Measurement, TrainingReport
 from raysearch.search.guide import Guide
-from raysearch.search.play_off import heat_runs, timed_once
+from raysearch.search.play_off import PLAY_OFF_S, heat_runs, timed_once
 from raysearch.search.ranking import Standing, standings_after
 from raysearch.search.trial import Entry, Returned
 from raysearch.space.fix import allowed_by_fix
@@ -19,14 +19,7 @@ from raysearch.space.fix import allowed_by_fix
 _CLOSE_CHANCE, _MARGIN = 0.1, 0.02
 # A clear loser's fastest step is slower than the leader by this part, and by this many standard errors.
 _LOSING_GAP, _LOSING_SIGMAS = 0.05, 3
-# The play-off lasts about this long, or else one heat of two rivals.
-_PLAY_OFF_S = 45
 _MOST_HEATS, _MOST_RIVALS = 12, 4
-
-
-def likely_play_off_s(run_s: float, copies: int) -> float:
-    """Before it is known whether there is one: half of the longest."""
-    return max(_PLAY_OFF_S / copies, 2 * run_s) / 2
 
 
 class RivalScheduler(FIFOScheduler):
@@ -66,8 +59,8 @@ class RivalScheduler(FIFOScheduler):
         if len(rivals) < 2:
             return (), 0
         ends_s = np.cumsum([each.wall_s for each in rivals])
-        count = max(int((ends_s <= _PLAY_OFF_S).sum()), 2)
-        rivals, most = rivals[:count], int(np.clip(_PLAY_OFF_S / ends_s[count - 1], 1, _MOST_HEATS))
+        count = max(int((ends_s <= PLAY_OFF_S).sum()), 2)
+        rivals, most = rivals[:count], int(np.clip(PLAY_OFF_S / ends_s[count - 1], 1, _MOST_HEATS))
         earlier = heat_runs(self._guide.estimator.evidence)
         held = min(len(earlier.get(each.probe, ())) for each in rivals) + under_way
         # There and back, so that a steady drift favours none.

@@ -14,12 +14,12 @@ from raysearch.cluster.placement import request
 from raysearch.cluster.pool import Pool
 from raysearch.cluster.racks import in_rack_order
 from raysearch.cluster.reaper import end_with_the_raylet
+from raysearch.frameworks.hook import LEAST_TIMED_STEPS, WARM_UP_STEPS
 from raysearch.journal.records import Measurement, Proposal, Setup, TrainingProbe, TrainingReport
 from raysearch.profiling.probes import SECONDS_PER_RUN, start_time_s
 from raysearch.profiling.trainer import Files, Purpose, Trainer
 
 METRIC = "step_time_s"
-_WARM_UP_STEPS, _LEAST_TIMED_STEPS = 2, 4
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Entry:
     @property
     def wall_s(self) -> float:
         """Roughly, for how long it holds the devices."""
-        timed_s = max(self.timing_s, _LEAST_TIMED_STEPS * self.step_s)
-        return self._start_s + _WARM_UP_STEPS * self.step_s + timed_s
+        timed_s = max(self.timing_s, LEAST_TIMED_STEPS * self.step_s)
+        return self._start_s + WARM_UP_STEPS * self.step_s + timed_s
 
     @property
     def _start_s(self) -> float:
@@ -62,6 +62,10 @@ class Assignment:
     pool: Pool
     nodes_lost: int = 0
     """So far. An actor from before a loss is not reused, as its placement group may lack that node."""
+
+    @property
+    def held(self) -> Pool:
+        return self.pool.held_by_one_of(self.pool.copies)
 
     @property
     def heat(self) -> int:
@@ -90,7 +94,7 @@ class _Devices(tune.PlacementGroupFactory):
     """A trial declares all its devices at once, as a placement group nested in one could wait for ever."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._pool = assignment.pool.held_by_a_trial()
+        self._pool = assignment.held
         # Tune reuses an actor for a request that is equal in all of these.
         name = f"{self._pool.avoided} {assignment.nodes_lost}"
         super().__init__([{}, *self._pool.bundles], "STRICT_SPREAD", name=name)

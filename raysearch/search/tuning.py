@@ -76,12 +76,12 @@ class _Watch(tune.Callback):
         )
         # Between two trials an actor keeps its devices.
         if running:
-            self._hold(sum(_pool_of(trial).held_by_a_trial().devices for trial in running))
+            self._hold(sum(trial.config["assignment"].held.devices for trial in running))
         # Choosing a new trial can take long, and is no wait for devices. Nor is waiting for another's.
         if len(trials) > self._trials or running or not pending:
             self._last_running, self._trials = now, len(trials)
         elif now - self._last_checked > 1:
-            self._last_checked, pool = now, _pool_of(pending[0])
+            self._last_checked, pool = now, pending[0].config["assignment"].pool
             check_wait(pool, now - self._last_running, _ACTOR_START_S * (pool.up() >= pool.nodes))
 
     def _hold(self, devices: int) -> None:
@@ -97,11 +97,6 @@ class _Watch(tune.Callback):
         cause = "the trial's actor died, or its node did" if died else log.strip().rpartition("\n")[2]
         failure = Failure(status="error", fault="node_lost" if died else "other", cause=cause, log=log)
         self._searcher.actor_failed(trial.trial_id, failure)
-
-
-def _pool_of(trial: Trial) -> Pool:
-    pool: Pool = trial.config["assignment"].pool
-    return pool
 
 
 @contextmanager

@@ -28,6 +28,11 @@ def stray(): return subprocess.Popen(["sleep", "600"], start_new_session=True).p
 """
 
 
+def execute(gang, command, stall_s):
+    *_, ended = gang.follow(command, stall_s)
+    return ended
+
+
 def python(code, **more):
     return Command((NODES_PYTHON, "-c", PRELUDE + code), **more)
 
@@ -58,7 +63,7 @@ open(f"out/{rank}.txt", "w").write(open("in/a.txt").read() * rank)
 print("printed", rank)
 """
     variables = {"MINE": "kept", "WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": "7"}
-    ended = gang.execute(python(code, variables=variables, files={"in/a.txt": "ab"}), 120)
+    ended = execute(gang, python(code, variables=variables, files={"in/a.txt": "ab"}), 120)
     assert ended.failure is None and len({host.node_id for host in gang.hosts}) == 2
     assert [rank.lines[0] for rank in ended.ranks] == [f"{r % 2} {r // 2} 4 kept " for r in range(4)]
     assert [(rank.status, rank.output) for rank in ended.ranks] == [(0, f"printed {r}\n") for r in range(4)]
@@ -77,7 +82,7 @@ print("printed", rank)
     ],
 )
 def test_one_rank_failing_or_all_falling_silent_ends_them_all(gang, code, fault, cause):
-    ended = gang.execute(python(f"say(os.getpid())\n{code}\ntime.sleep(600)"), 5)
+    ended = execute(gang, python(f"say(os.getpid())\n{code}\ntime.sleep(600)"), 5)
     assert ended.failure.fault == fault and cause in ended.failure.cause
     assert gone([int(line) for rank in ended.ranks for line in rank.lines])
 
@@ -92,7 +97,7 @@ if rank == 0:
 time.sleep(600)
 """
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(gang.execute, python(code), 120)
+        running = threads.submit(execute, gang, python(code), 120)
         port = wait_until(lambda: (tmp_path / "port").exists() and (tmp_path / "port").read_text())
         with socket.create_server(("127.0.0.1", int(port))):
             (tmp_path / "taken").touch()
@@ -103,25 +108,27 @@ time.sleep(600)
 def test_nothing_can_take_the_port_of_the_built_in_ranks(gang):
     code = "import socket; socket.create_server((os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])))"
     assert (
-        gang.execute(python(f"if rank == 0: time.sleep(600)\n{code}", inherits_store=True), 120).failure.fault
+        execute(
+            gang, python(f"if rank == 0: time.sleep(600)\n{code}", inherits_store=True), 120
+        ).failure.fault
         == "port_clash"
     )
 
 
 def test_no_secret_of_a_command_reaches_its_failure(gang):
-    failure = gang.execute(
-        python("sys.exit(os.environ['HF_TOKEN'])", variables={"HF_TOKEN": "hf_abc123"}), 120
+    failure = execute(
+        gang, python("sys.exit(os.environ['HF_TOKEN'])", variables={"HF_TOKEN": "hf_abc123"}), 120
     ).failure
     assert "hf_abc123" not in failure.model_dump_json() and "<HF_TOKEN>" in failure.log
 
 
 def test_a_command_that_does_not_exist_is_named(gang):
-    assert "no-such-program" in gang.execute(Command(("no-such-program",)), 120).failure.cause
+    assert "no-such-program" in execute(gang, Command(("no-such-program",)), 120).failure.cause
 
 
 def test_the_budget_ends_a_command_that_still_makes_progress(gang, monkeypatch):
     monkeypatch.setattr(gang, "pool", replace(gang.pool, ends_at=time.time() + 3))
-    assert gang.execute(python("while True: say(); time.sleep(0.1)"), 120).failure.fault == "budget"
+    assert execute(gang, python("while True: say(); time.sleep(0.1)"), 120).failure.fault == "budget"
 
 
 def test_a_killed_actor_takes_its_ranks_and_their_children_with_it(gang, tmp_path):
@@ -138,5 +145,5 @@ time.sleep(600)
         os.kill(pids[0], signal.SIGKILL)
 
     threading.Thread(target=kill_an_actor, daemon=True).start()
-    assert gang.execute(python(code), 120).failure.fault == "node_lost"
+    assert execute(gang, python(code), 120).failure.fault == "node_lost"
     assert gone(pids, 60)
